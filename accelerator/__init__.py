@@ -1,0 +1,1 @@
+"""One statement's way through probe, plan, engine and finish."""

@@ -1,0 +1,1 @@
+"""What is known: tables, types, keys, and the cache definitions that users made."""

@@ -1,0 +1,1 @@
+"""PostgreSQL's wire protocol: messages, their codecs and their order. No sockets."""

@@ -1,0 +1,1 @@
+"""Listening, client sessions and their relay, cache commands, and the command line."""

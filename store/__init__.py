@@ -1,0 +1,1 @@
+"""The cached data: the engine, mirrors of source tables, wide tables, and their freshness."""
