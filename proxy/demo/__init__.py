@@ -1,0 +1,1 @@
+"""`pgwide demo`, and the throwaway processes that it shares with the tests and the benchmarks."""
