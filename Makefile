@@ -1,0 +1,55 @@
+# Each target sets up what it needs: a virtual environment and PostgreSQL's server programs.
+#
+#   make test ARGS="-k joins"           pass arguments to the demo, pytest or the benchmark
+#   make test PGWIDE_PG_BIN=DIR         use the PostgreSQL whose programs are in DIR
+#   make test PYTHON=python3.13         build the environment with that interpreter
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+INSTALLED := $(VENV)/.installed
+
+.PHONY: help demo test lint bench lock postgres
+
+help:
+	@echo "make demo    load sample data, cache it, compare timings, and keep serving"
+	@echo "make test    run the tests against a throwaway PostgreSQL"
+	@echo "make lint    check style, types and the layering of imports"
+	@echo "make bench   run the Star Schema Benchmark (ARGS=--help lists its options)"
+	@echo "make lock    pin the dependencies of pyproject.toml (ARGS=--upgrade moves the pins)"
+
+demo: postgres
+	@$(BIN)/pgwide demo $(ARGS)
+
+test: postgres
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: postgres
+	@$(BIN)/python -m bench $(ARGS)
+
+# One resolution for every platform and every supported Python.
+lock: | $(BIN)/pip
+	$(PIP) install uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
+
+postgres: $(INSTALLED)
+	@$(BIN)/python -m proxy.demo.install
+
+$(INSTALLED): requirements.lock pyproject.toml | $(BIN)/pip
+	@echo "Installing dependencies into $(VENV)"
+	@$(PIP) install --requirement requirements.lock --editable .
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "pgwide needs Python 3.11 or later. Install it, then run: make PYTHON=python3.11 ..." >&2; exit 1; }
+	@$(PYTHON) -m venv $(VENV) || { \
+		echo "Could not create $(VENV). On Debian or Ubuntu: sudo apt-get install python3-venv" >&2; exit 1; }
