@@ -1,0 +1,30 @@
+"""Fixtures for tests that drive a real proxy in front of a real PostgreSQL."""
+
+import pytest
+
+from proxy.demo.postgres import ThrowawayServer
+from tests.support.database import Database
+
+
+@pytest.fixture(scope="session")
+def server():
+    # An automatic ANALYZE would move the snapshot, and with it a route, at a moment no test chose.
+    with ThrowawayServer(settings={"fsync": "off", "autovacuum": "off"}) as server:
+        yield server
+
+
+@pytest.fixture
+def db(server, tmp_path):
+    with Database(server, tmp_path / "pgwide") as database:
+        yield database
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Show a failing test the log of each proxy among its fixtures."""
+    report = yield
+    if report.failed:
+        fixtures = getattr(item, "funcargs", None) or {}
+        for database in {value for value in fixtures.values() if isinstance(value, Database)}:
+            report.sections.append((f"proxy log of {database.name}", database.log_tail()))
+    return report
