@@ -1,0 +1,1 @@
+"""A small shop with the awkward parts of a real schema, caches over it, and queries as text files."""

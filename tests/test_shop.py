@@ -1,0 +1,62 @@
+"""Every case in `shop/cases` gets PostgreSQL's own answer, under every set of caches in `shop/setups`."""
+
+from fnmatch import fnmatchcase
+
+import pytest
+
+from tests.shop.case_files import read_cases
+from tests.shop.loading import create_caches, load_shop
+from tests.support.comparison import check
+from tests.support.database import FORCE, Database
+from tests.support.statistics import rows_read_by
+from tests.support.wire import Client
+
+CASES = read_cases()
+PLANNER_ROWS = 50  # Planning alone reads a few rows, to find the end points of an index.
+
+
+def named(*patterns):
+    """The cases that match a pattern such as "joins/left_*", whatever they expect."""
+    matches = [{case.name for case in CASES if fnmatchcase(case.name, pattern)} for pattern in patterns]
+    assert all(matches), f"one of {patterns} names no case"
+    return set().union(*matches)
+
+
+def expecting_cache(*patterns):
+    return named(*patterns) & {case.name for case in CASES if case.expect == "cache"}
+
+
+# By setup, the cases that a cache must answer. The rest may take any route.
+FROM_CACHE = {
+    "flat": expecting_cache("preserved/*"),
+    "wide": expecting_cache("preserved/*"),
+}
+
+
+@pytest.fixture(scope="module")
+def shop(server, tmp_path_factory):
+    with Database(server, tmp_path_factory.mktemp("shop"), name="shop") as db:  # Some cases name it.
+        load_shop(db)
+        yield db
+
+
+@pytest.fixture(scope="module", params=list(FROM_CACHE))
+def caches(request, shop):
+    create_caches(shop, request.param)
+    return request.param
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(shop, caches, case):
+    from_cache = case.name in FROM_CACHE[caches]
+    with Client(shop.url) as direct, Client(shop.proxy.url(), **FORCE) as proxied:
+        for client in (direct, proxied):
+            for setting in case.settings:
+                assert client.extended("SELECT set_config($1, $2, false)", setting).error is None
+
+        reply = check(direct, proxied, case.sql, "cache" if from_cache else None, case.params, case.ordered)
+        assert bool(reply.error) == (case.expect == "error"), f"the case itself is wrong: {reply.error}"
+
+        if from_cache and not reply.error:
+            read = rows_read_by(proxied, case.sql, case.params)
+            assert {table: read[table] for table in case.unread if read[table] > PLANNER_ROWS} == {}
