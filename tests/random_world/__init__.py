@@ -1,0 +1,13 @@
+"""Seeded random schemas, caches and queries, made to catch a wrong proof about a join.
+
+    types -> model -> schemas -> rows      the tables, their keys, and data that tests the keys
+    roles -> from_clause                   trees of joins, and the many ways to write one
+    caches                                 what is cached
+    query_joins, expressions -> queries    what is asked: each query is a near relative of a cache
+    world                                  all of it, from one seed
+
+Two rules hold throughout. Every choice comes from the one `Dice`, and nothing iterates over a set, so a
+seed always gives the same world. And no answer depends on the plan: nothing can overflow or divide by
+zero, floats add up exactly, a LIMIT follows a total order, and values that are grouped, ordered or
+compared for min and max are identical whenever they are equal.
+"""

@@ -1,0 +1,93 @@
+"""Column types and their values, as the text PostgreSQL reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date, timedelta
+from enum import Enum, auto
+
+
+class Family(Enum):
+    """Types of one family can be compared with each other, and so joined."""
+
+    INTEGER = auto()
+    NUMERIC = auto()
+    FLOAT = auto()
+    TEXT = auto()
+    CHAR = auto()
+    BOOLEAN = auto()
+    DATE = auto()
+    TIMESTAMP = auto()
+
+
+NUMBERS = (Family.INTEGER, Family.NUMERIC, Family.FLOAT)
+# Two columns of these can hold equal values that print differently: 1 and 1.00, 'a ' and 'a   '.
+LOOSELY_EQUAL = (Family.NUMERIC, Family.CHAR)
+
+
+@dataclass(frozen=True)
+class Type:
+    """`spell(n)` is the type's nth value. Within one type, equal values are identical."""
+
+    sql: str
+    family: Family
+    spell: Callable[[int], str]
+
+    def literal(self, value):
+        if value is None:
+            return "NULL"
+        if self.family in (*NUMBERS, Family.BOOLEAN):
+            return value
+        return "'" + value.replace("'", "''") + "'"
+
+
+def _word(n):
+    """Neighbours differ only in case or accent, which a careless equality would merge."""
+    return f"{'aAáb'[n % 4]}{n // 4}"
+
+
+def _day(n):
+    return str(date(2024, 2, 20) + timedelta(days=n))
+
+
+def _one_of(*values):
+    return lambda n: values[n % len(values)]
+
+
+INTEGER = Type("integer", Family.INTEGER, str)
+
+# In each group the nth values are equal, so a key of one type can refer to a key of another.
+KEY_TYPES = {
+    (INTEGER, Type("bigint", Family.INTEGER, str), Type("smallint", Family.INTEGER, str)): 10,
+    (Type("text", Family.TEXT, _word), Type("varchar(8)", Family.TEXT, _word)): 3,
+    (Type("char(4)", Family.CHAR, _word), Type("char(6)", Family.CHAR, _word)): 2,
+    (
+        Type("numeric", Family.NUMERIC, str),
+        Type("numeric", Family.NUMERIC, "{}.0".format),
+        Type("numeric(8, 2)", Family.NUMERIC, str),
+    ): 2,
+    (Type("date", Family.DATE, _day),): 1,
+}
+
+# Few values each, so that groups are large and filters match. Tables draw on the same names, so that
+# a column taken from the wrong table is still there to be taken.
+ATTRIBUTES = {
+    "grade": Type("smallint", Family.INTEGER, _one_of("1", "2", "3", "4", "5")),
+    "qty": Type("integer", Family.INTEGER, _one_of("-3", "0", "1", "2", "7", "12", "100")),
+    "bytes": Type("bigint", Family.INTEGER, _one_of("-1", "0", "5", "4294967296", "9007199254740993")),
+    "price": Type("numeric(10, 2)", Family.NUMERIC, _one_of("-4.5", "0", "0.01", "1", "19.99", "1250.5")),
+    "fee": Type("numeric", Family.NUMERIC, _one_of("-0.125", "0.0", "1", "1.50", "2.333", "40")),
+    # Eighths, so that sums are exact in any order and may decide an ORDER BY or a HAVING.
+    "weight": Type("double precision", Family.FLOAT, _one_of("-2.5", "0.125", "1", "3.75", "640")),
+    "name": Type(
+        "text", Family.TEXT, _one_of("", "ana", "Ana", "ana ", "Émile", "O'Neil", "zoë", "李", "NULL")
+    ),
+    "status": Type("varchar(10)", Family.TEXT, _one_of("new", "open", "Open", "done")),
+    "code": Type("char(3)", Family.CHAR, _one_of("CN", "de", "DE", "CIV")),
+    "active": Type("boolean", Family.BOOLEAN, _one_of("true", "false")),
+    "day": Type("date", Family.DATE, _one_of("2023-12-31", "2024-01-01", "2024-02-29", "2024-03-01")),
+    "seen_at": Type(
+        "timestamptz",
+        Family.TIMESTAMP,
+        _one_of("2023-12-31 23:30:00-02", "2024-01-01 00:00:00+00", "2024-03-10 07:00:00.25+00"),
+    ),
+}
