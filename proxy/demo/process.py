@@ -100,6 +100,11 @@ class ProxyProcess:
     def kill(self) -> None:
         self._end(signal.SIGKILL)
 
+    def wait(self) -> None:
+        """Block until the proxy ends by itself."""
+        if self._running:
+            self._running[0].wait()
+
     def failure(self, fact: str) -> ServerError:
         """An error that states `fact` and quotes the end of the log."""
         last_lines = self.log_path.read_text(errors="replace").splitlines()[-100:]
