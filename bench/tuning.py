@@ -1,0 +1,49 @@
+"""Gives PostgreSQL its best chance: a speed-up over a badly tuned server would mean nothing."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+from bench import machine
+from bench.peers import Postgres, configure, scalar, timed
+from bench.workload import Query, Workload
+
+
+def server_settings(workload: Workload) -> dict[str, str]:
+    # A scan leaves a table in shared buffers only if it would fill less than a quarter of them.
+    buffers = min(max(128, 5 * workload.megabytes), 0.4 * machine.memory_megabytes())
+    return {
+        "shared_buffers": f"{buffers:.0f}MB",
+        "max_worker_processes": str(machine.cores() + 8),
+        "max_parallel_workers": str(machine.cores()),
+        "max_wal_size": "16GB",
+        "checkpoint_timeout": "1d",
+        "autovacuum": "off",  # The data never changes, and is vacuumed as it is loaded.
+    }
+
+
+def session_settings() -> dict[str, str]:
+    return {
+        "work_mem": "256MB",
+        "effective_cache_size": f"{0.75 * machine.memory_megabytes():.0f}MB",
+        "max_parallel_workers_per_gather": str(machine.cores()),
+    }
+
+
+def warm_up(postgres: Postgres, queries: Sequence[Query]) -> None:
+    for query in queries:
+        postgres.execute(query.sql)
+
+
+def fastest_settings(postgres: Postgres, queries: Sequence[Query]) -> dict[str, str]:
+    """Try the settings whose best value depends on the machine and the workload, and keep the winner."""
+    configure(postgres, {"jit": "on"})  # Or pg_jit_available() is false.
+    jit_choices = ("off", "on") if scalar(postgres, "SELECT pg_jit_available()") else ("off",)
+    candidates = [{"jit": jit, "random_page_cost": cost} for cost in ("1.1", "4") for jit in jit_choices]
+
+    def mean_seconds(settings: dict[str, str]) -> float:
+        configure(postgres, settings)
+        if settings["jit"] == "off":  # Each page cost brings its own plans, which read other pages.
+            warm_up(postgres, queries)
+        return geometric_mean(timed(postgres, query.sql).seconds for query in queries)
+
+    return min(candidates, key=mean_seconds)
