@@ -124,6 +124,7 @@ class ThrowawayServer:
             self._tether.hold(None)
         if initdb.returncode != 0:
             raise self._failure("initdb failed")
+        self.log_path.unlink()  # Its chatter would bury the reason for a failed start.
         (self.data_dir / "pg_hba.conf").write_text(self._hba, encoding="utf-8")
         with (self.data_dir / "postgresql.conf").open("a", encoding="utf-8") as conf:
             for name, value in self._settings.items():
