@@ -52,8 +52,7 @@ def compare(workload: Workload, url: str, runs: int, overrides: Mapping[str, str
         shown_settings = {"shared_buffers": scalar(postgres, "SHOW shared_buffers"), **settings}
         facts = {
             "Rows": ", ".join(
-                f"{table.name} {scalar(duck, f'SELECT count(*) FROM {table.name}'):,}"
-                for table in workload.tables
+                f"{table.name} {scalar(duck, f'SELECT count(*) FROM {table.name}'):,}" for table in workload.tables
             ),
             "Cache": f"`{workload.create_cache}`, built in {build_seconds:.1f} s",
             "PostgreSQL": ", ".join(f"`{name}={value}`" for name, value in shown_settings.items()),

@@ -48,9 +48,7 @@ def find_programs() -> Path:
     for directory in _candidates():
         if major_version(directory) >= OLDEST_VERSION:
             return directory
-    raise ServerError(
-        f"the server programs of PostgreSQL {OLDEST_VERSION} or later were not found.\n{_HOW_TO_INSTALL}"
-    )
+    raise ServerError(f"the server programs of PostgreSQL {OLDEST_VERSION} or later were not found.\n{_HOW_TO_INSTALL}")
 
 
 def major_version(directory: Path) -> int:

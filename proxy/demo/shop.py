@@ -136,9 +136,7 @@ async def load(url: str, rows: int, on_rows: Callable[[int], None], on_step: Cal
         connection.terminate()
 
 
-async def _load_sales(
-    url: str, batch_starts: Iterator[int], rows: int, on_rows: Callable[[int], None]
-) -> None:
+async def _load_sales(url: str, batch_starts: Iterator[int], rows: int, on_rows: Callable[[int], None]) -> None:
     connection = await asyncpg.connect(url)
     try:
         for first in batch_starts:

@@ -82,9 +82,7 @@ def _load_shop(console: Console, url: str, rows: int) -> None:
     with Progress(*columns, console=console) as progress:
         sales = progress.add_task(f"Loading {rows:,} sales", total=rows)
         keys = progress.add_task("Adding keys and statistics", total=len(shop.FINISHING_STEPS))
-        asyncio.run(
-            shop.load(url, rows, lambda count: progress.advance(sales, count), lambda: progress.advance(keys))
-        )
+        asyncio.run(shop.load(url, rows, lambda count: progress.advance(sales, count), lambda: progress.advance(keys)))
 
 
 async def _create_cache(console: Console, proxy_url: str) -> None:

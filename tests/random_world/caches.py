@@ -33,9 +33,7 @@ class Restriction:
 
     def sql(self, role):
         literal = self.column.type.literal
-        return self.template.format(
-            column=role.sql(self.column), value=literal(self.value), other=literal(self.other)
-        )
+        return self.template.format(column=role.sql(self.column), value=literal(self.value), other=literal(self.other))
 
 
 @dataclass
@@ -115,8 +113,6 @@ def _projection(dice, roles, source):
 
 def _random_restriction(dice, roles):
     role = dice.choice(roles) if dice.chance(0.5) else roles[0]
-    column = dice.choice(
-        [column for column in role.table.columns if column.type.family is not Family.BOOLEAN]
-    )
+    column = dice.choice([column for column in role.table.columns if column.type.family is not Family.BOOLEAN])
     value, other = (role.table.sample(dice, column) for _ in range(2))
     return Restriction(role, column, dice.choice(RESTRICTIONS), value, other)

@@ -120,9 +120,7 @@ class Expressions:
     def number(self):
         """Something to add up. Its scale may vary from row to row, so it is never a key."""
         field = self.field(*NUMBERS)
-        match (
-            self.dice.weighted({"column": 7, "arithmetic": 2, "case": 1, "coalesce": 1}) if field else "case"
-        ):
+        match self.dice.weighted({"column": 7, "arithmetic": 2, "case": 1, "coalesce": 1}) if field else "case":
             case "column":
                 return field.sql
             case "arithmetic" if field.column.name != "bytes":

@@ -54,9 +54,7 @@ def _twin_keys(dice, schema, table, twins_keys):
 
     def covers(parent, child):
         links = schema.links_from(child)
-        return any(
-            link.parent is parent and link.columns == child.key and not link.has_orphans for link in links
-        )
+        return any(link.parent is parent and link.columns == child.key and not link.has_orphans for link in links)
 
     keys = dice.shuffled(twins_keys)
     if not covers(table, table.twin):
@@ -73,9 +71,7 @@ def _versions(dice, table, keys):
         versions += [(key, False) for key in dice.some(keys, 2, 4)]
     if keys and any(column.nullable for column in table.key):
         # UNIQUE allows any number of these, and they match nothing, not even each other.
-        partly_null = tuple(
-            None if column.nullable else n for column, n in zip(table.key, keys[0], strict=True)
-        )
+        partly_null = tuple(None if column.nullable else n for column, n in zip(table.key, keys[0], strict=True))
         versions += [(partly_null, True)] * 2
     return versions
 

@@ -78,10 +78,7 @@ class _Builder:
 
     def add_table(self, name, size, attributes, twin=None):
         dice = self.dice
-        if twin:
-            key_types = twin.key_types
-        else:
-            key_types = [dice.weighted(KEY_TYPES) for _ in range(2 if dice.chance(0.2) else 1)]
+        key_types = twin.key_types if twin else [dice.weighted(KEY_TYPES) for _ in range(2 if dice.chance(0.2) else 1)]
         if self.flawed():
             uniqueness = dice.choice(DOUBTFUL_KEYS)
         else:

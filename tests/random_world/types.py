@@ -78,9 +78,7 @@ ATTRIBUTES = {
     "fee": Type("numeric", Family.NUMERIC, _one_of("-0.125", "0.0", "1", "1.50", "2.333", "40")),
     # Eighths, so that sums are exact in any order and may decide an ORDER BY or a HAVING.
     "weight": Type("double precision", Family.FLOAT, _one_of("-2.5", "0.125", "1", "3.75", "640")),
-    "name": Type(
-        "text", Family.TEXT, _one_of("", "ana", "Ana", "ana ", "Émile", "O'Neil", "zoë", "李", "NULL")
-    ),
+    "name": Type("text", Family.TEXT, _one_of("", "ana", "Ana", "ana ", "Émile", "O'Neil", "zoë", "李", "NULL")),
     "status": Type("varchar(10)", Family.TEXT, _one_of("new", "open", "Open", "done")),
     "code": Type("char(3)", Family.CHAR, _one_of("CN", "de", "DE", "CIV")),
     "active": Type("boolean", Family.BOOLEAN, _one_of("true", "false")),

@@ -34,6 +34,4 @@ def random_world(seed, queries):
     if dice.chance(0.5):
         setup.append(f"ANALYZE {', '.join(table.name for table in schema.tables)}")
     caches = [random_cache(dice, schema, f"{name}_{letter}") for letter in dice.weighted({"a": 3, "ab": 1})]
-    return World(
-        name, setup, caches, [random_query(dice, schema, dice.choice(caches)) for _ in range(queries)]
-    )
+    return World(name, setup, caches, [random_query(dice, schema, dice.choice(caches)) for _ in range(queries)])
