@@ -1,0 +1,56 @@
+"""The messages that a server sends, under the manual's names."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pgwire.framing import Reader, frame, values
+
+IDLE, IN_TRANSACTION, FAILED = b"I", b"T", b"E"
+
+Row = tuple[bytes | None, ...]
+
+_FIELD = struct.Struct("!IhIhih")
+
+
+class Field(NamedTuple):
+    """One column of a RowDescription."""
+
+    name: bytes
+    table_oid: int = 0
+    column_number: int = 0
+    type_oid: int = 25
+    size: int = -1
+    typmod: int = -1
+    format: int = 0
+
+
+def row_description(fields: Sequence[Field]) -> bytes:
+    body = b"".join(field.name + b"\0" + _FIELD.pack(*field[1:]) for field in fields)
+    return frame(b"T", struct.pack("!H", len(fields)) + body)
+
+
+def decode_fields(body: bytes) -> list[Field]:
+    reader = Reader(body)
+    return [Field(reader.string(), *_FIELD.unpack(reader.take(18))) for _ in range(reader.unsigned(2))]
+
+
+def data_row(row: Row) -> bytes:
+    return frame(b"D", values(row))
+
+
+def decode_rows(messages: bytes) -> list[Row]:
+    """Decode a run of DataRow messages."""
+    reader, rows = Reader(messages), []
+    while not reader.exhausted:
+        reader.take(5)
+        rows.append(reader.values())
+    return rows
+
+
+def command_complete(tag: str) -> bytes:
+    return frame(b"C", tag.encode() + b"\0")
+
+
+def ready_for_query(status: bytes) -> bytes:
+    return frame(b"Z", status)

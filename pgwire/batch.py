@@ -1,0 +1,108 @@
+"""Requests of the proxy's own, sent together on a client's connection, and the replies to them."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from pgwire.backend import Field, Row, decode_fields, decode_rows
+from pgwire.errors import PgError
+from pgwire.framing import Piece, Reader
+from pgwire.frontend import NO_VALUES, PORTAL, STATEMENT, Bind, Execute, Parse, close, describe
+
+# The name of our statement and portal. The client's unnamed ones must survive, so ours have a name.
+OURS = b"pgwide_" + secrets.token_hex(6).encode()
+MAX_REPLY_BYTES = 64 << 20
+
+
+@dataclass(slots=True)
+class Reply:
+    """The server's answer to one request. Past MAX_REPLY_BYTES it is dropped and marked `overflowed`."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    error: PgError | None = None
+    noticed: bool = False
+    size: int = 0
+
+    def add(self, piece: Piece) -> None:
+        self.size += len(piece.data)
+        if piece.tag == b"E":
+            self.error = PgError.decode(piece.body)
+        elif piece.tag == b"N":
+            self.noticed = True
+        elif self.overflowed:
+            self.pieces.clear()
+        else:
+            self.pieces.append(piece)
+
+    @property
+    def overflowed(self) -> bool:
+        return self.size > MAX_REPLY_BYTES
+
+    @property
+    def data(self) -> bytes:
+        return b"".join(piece.data for piece in self.pieces)
+
+    @property
+    def suspended(self) -> bool:
+        return self.pieces[-1].tag == b"s"
+
+    @property
+    def rows(self) -> list[Row]:
+        return decode_rows(b"".join(piece.data for piece in self.pieces[:-1]))
+
+    @property
+    def fields(self) -> list[Field]:
+        return decode_fields(self.pieces[-1].body) if self.pieces[-1].tag == b"T" else []
+
+    @property
+    def parameter_types(self) -> tuple[int, ...]:
+        return Reader(self.pieces[0].body).counted(4)
+
+
+class Batch:
+    """Each method queues requests and returns a Reply that is filled in once the batch has been sent.
+
+    Our statement is parsed anew for every use: a client could replace a kept one under its name.
+    """
+
+    def __init__(self) -> None:
+        self.requests: list[tuple[bytes, Reply]] = []
+
+    def add(self, message: bytes) -> Reply:
+        self.requests.append((message, Reply()))
+        return self.requests[-1][1]
+
+    def open(self, sql: bytes, types: tuple[int, ...], bind: Bind) -> None:
+        """Bind `sql` to the portal that `bind` names. A portal outlives its statement."""
+        self.add(Parse(OURS, sql, types).encode())
+        self.add(Bind(bind.portal, OURS, bind.formats, bind.values, bind.result_formats).encode())
+        self.add(close(STATEMENT, OURS))
+
+    def run(self, sql: bytes, types: tuple[int, ...] = (), bind: Bind = NO_VALUES) -> Reply:
+        return self.query(sql, types, bind, described=False)[1]
+
+    def query(self, sql: bytes, types: tuple[int, ...], bind: Bind, *, described: bool = True) -> tuple[Reply, Reply]:
+        """Run `sql` with the values and formats of `bind`: its row description, and its rows."""
+        self.open(sql, types, Bind(OURS, OURS, bind.formats, bind.values, bind.result_formats))
+        description = self.add(describe(PORTAL, OURS)) if described else Reply()
+        rows = self.add(Execute(OURS).encode())
+        self.add(close(PORTAL, OURS))
+        return description, rows
+
+    def describe(self, sql: bytes, types: tuple[int, ...]) -> Reply:
+        self.add(Parse(OURS, sql, types).encode())
+        description = self.add(describe(STATEMENT, OURS))
+        self.add(close(STATEMENT, OURS))
+        return description
+
+    def tidy(self) -> None:
+        """Close what a failed batch left open."""
+        self.add(close(PORTAL, OURS))
+        self.add(close(STATEMENT, OURS))
+
+    @property
+    def error(self) -> PgError | None:
+        return next((reply.error for _, reply in self.requests if reply.error), None)
+
+    @property
+    def noticed(self) -> bool:
+        return any(reply.noticed for _, reply in self.requests)

@@ -1,0 +1,87 @@
+"""Errors and notices as PostgreSQL words them: a short fact, a detail sentence, and advice in the hint."""
+
+from enum import StrEnum
+from typing import Self
+
+from pgwire.framing import frame
+
+
+class SqlState(StrEnum):
+    SUCCESSFUL_COMPLETION = "00000"
+    WARNING = "01000"
+    CONNECTION_FAILURE = "08006"
+    PROTOCOL_VIOLATION = "08P01"
+    FEATURE_NOT_SUPPORTED = "0A000"
+    CHARACTER_NOT_IN_REPERTOIRE = "22021"
+    ACTIVE_SQL_TRANSACTION = "25001"
+    IN_FAILED_SQL_TRANSACTION = "25P02"
+    SERIALIZATION_FAILURE = "40001"
+    DEADLOCK_DETECTED = "40P01"
+    INSUFFICIENT_PRIVILEGE = "42501"
+    SYNTAX_ERROR = "42601"
+    INVALID_NAME = "42602"
+    AMBIGUOUS_COLUMN = "42702"
+    UNDEFINED_COLUMN = "42703"
+    UNDEFINED_OBJECT = "42704"
+    DUPLICATE_OBJECT = "42710"
+    WRONG_OBJECT_TYPE = "42809"
+    UNDEFINED_TABLE = "42P01"
+    INSUFFICIENT_RESOURCES = "53000"
+    OBJECT_NOT_IN_PREREQUISITE_STATE = "55000"
+    LOCK_NOT_AVAILABLE = "55P03"
+    QUERY_CANCELED = "57014"
+    ADMIN_SHUTDOWN = "57P01"
+    IO_ERROR = "58030"
+    INTERNAL_ERROR = "XX000"
+
+
+class PgError(Exception):
+    """An ErrorResponse or a NoticeResponse, ours or the server's. `position` counts characters from 1."""
+
+    def __init__(
+        self,
+        sqlstate: str,
+        message: str,
+        *,
+        detail: str | None = None,
+        hint: str | None = None,
+        position: int | None = None,
+        severity: str = "ERROR",
+    ) -> None:
+        super().__init__(message)
+        self.sqlstate, self.message, self.severity = sqlstate, message, severity
+        self.detail, self.hint, self.position = detail, hint, position
+
+    @classmethod
+    def decode(cls, body: bytes) -> Self:
+        """Keeps no context: that is where PostgreSQL echoes parameters."""
+        fields = {part[:1]: part[1:].decode(errors="replace") for part in body.split(b"\0") if part}
+        return cls(
+            fields.get(b"C", SqlState.INTERNAL_ERROR),
+            fields.get(b"M", ""),
+            detail=fields.get(b"D"),
+            hint=fields.get(b"H"),
+            position=int(fields[b"P"]) if b"P" in fields else None,
+            severity=fields.get(b"V", "ERROR"),
+        )
+
+    def encode(self) -> bytes:
+        fields = {
+            b"S": self.severity,
+            b"V": self.severity,
+            b"C": self.sqlstate,
+            b"M": self.message,
+            b"D": self.detail,
+            b"H": self.hint,
+            b"P": self.position,
+        }
+        body = b"".join(code + str(text).encode() + b"\0" for code, text in fields.items() if text is not None)
+        return frame(b"N" if self.severity in ("NOTICE", "WARNING") else b"E", body + b"\0")
+
+
+def notice(message: str, *, detail: str | None = None, hint: str | None = None) -> PgError:
+    return PgError(SqlState.SUCCESSFUL_COMPLETION, message, detail=detail, hint=hint, severity="NOTICE")
+
+
+def warning(message: str, *, hint: str | None = None) -> PgError:
+    return PgError(SqlState.WARNING, message, hint=hint, severity="WARNING")

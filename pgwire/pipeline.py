@@ -1,0 +1,90 @@
+"""Which request each of the server's messages answers, and what state that leaves the server in."""
+
+from collections import deque
+from typing import Generic, TypeVar
+
+from pgwire.backend import IDLE, IN_TRANSACTION
+from pgwire.framing import Piece
+
+Note = TypeVar("Note")
+
+# For each request, the messages that end its reply.
+_ENDS = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"S": b"Z", b"Q": b"Z", b"F": b"Z"}
+_BEGINS = (b"BEGIN\0", b"START TRANSACTION\0")
+
+
+class Pipeline(Generic[Note]):
+    """A model of the server's side of one connection. Each request may carry a note, for its replies.
+
+    The server answers requests in order, except that after an error in the extended protocol it
+    ignores everything up to the next Sync, and that it ignores Syncs during COPY FROM STDIN.
+    """
+
+    __slots__ = ("_bound", "_pending", "_syncs_ignored", "executed", "lost", "skipping", "status")
+
+    def __init__(self) -> None:
+        self._pending: deque[tuple[bytes, Note | None]] = deque([(b"S", None)])  # A login ends like a Sync.
+        self._bound = self.executed = False  # Since the last ReadyForQuery; BEGIN does not count as executed.
+        self._syncs_ignored = False
+        self.status = IDLE
+        self.skipping = False  # The server is waiting for a Sync that has not been sent.
+        self.lost = False  # The model may be wrong, for good: only relaying is safe.
+
+    @property
+    def drained(self) -> bool:
+        return not self._pending
+
+    @property
+    def between_statements(self) -> bool:
+        """Whether a Sync sent now would commit, end or revive nothing of the client's."""
+        open_portal = self._bound and self.status != IN_TRANSACTION
+        return self.drained and not (self.skipping or self.executed or open_portal)
+
+    def sent(self, tag: bytes, note: Note | None = None) -> None:
+        if self.lost:
+            return
+        if tag in (b"c", b"f"):  # CopyDone and CopyFail.
+            self.lost = not self._syncs_ignored and self._pending_execute()
+            self._syncs_ignored = False
+        elif tag == b"S":
+            self.skipping = False
+            if not self._syncs_ignored:
+                self._pending.append((tag, note))
+        elif tag in _ENDS and not self.skipping:
+            self._pending.append((tag, note))
+
+    def received(self, piece: Piece) -> Note | None:
+        """The note of the request that this message answers."""
+        if not self._pending or self.lost:
+            return None
+        request, note = self._pending[0]
+        tag = piece.tag
+        if tag == b"Z":
+            self.lost = _ENDS[request] != b"Z"
+            self.status, self._bound, self.executed = piece.body, False, False
+        elif tag == b"2":
+            self._bound = True
+        elif request == b"E":
+            self._on_execute_reply(piece)
+        if tag in _ENDS[request]:
+            self._pending.popleft()
+        elif tag == b"E" and _ENDS[request] != b"Z":
+            while self._pending and self._pending[0][0] != b"S":
+                self._pending.popleft()
+            self.skipping = not self._pending
+        return note
+
+    def _on_execute_reply(self, piece: Piece) -> None:
+        if piece.tag == b"C" and piece.body in _BEGINS:
+            self.status = IN_TRANSACTION
+        elif piece.tag == b"G":  # CopyInResponse.
+            self._syncs_ignored = True
+            while len(self._pending) > 1 and self._pending[1][0] == b"S":
+                del self._pending[1]
+        elif piece.tag == b"E" and self._syncs_ignored:
+            self.lost = True  # No message says whether the COPY failed before or after reading its Sync.
+        elif piece.tag in b"CIs":
+            self.executed = True
+
+    def _pending_execute(self) -> bool:
+        return any(request == b"E" for request, _ in self._pending)

@@ -1,0 +1,50 @@
+"""Values on the wire: binary ones in, since no session setting shapes them, and array literals out."""
+
+import struct
+from collections.abc import Iterable
+from decimal import Decimal
+
+from pgwire.framing import Reader
+
+_NUMERIC_SIGNS = {0x0000: "", 0x4000: "-"}
+_NUMERIC_SPECIALS = {0xC000: "NaN", 0xD000: "Infinity", 0xF000: "-Infinity"}
+
+
+def decode_integer(data: bytes) -> int:
+    """Also a date (days) or a timestamp (microseconds), counted from 2000-01-01."""
+    return int.from_bytes(data, "big", signed=True)
+
+
+def decode_float(data: bytes) -> float:
+    return float(struct.unpack("!f" if len(data) == 4 else "!d", data)[0])
+
+
+def decode_numeric(data: bytes) -> Decimal:
+    """Exact, and with the display scale: 1.50 stays 1.50."""
+    count, weight, sign, scale = struct.unpack_from("!HhHH", data)
+    if sign in _NUMERIC_SPECIALS:
+        return Decimal(_NUMERIC_SPECIALS[sign])
+    digits = "".join(f"{group:04}" for group in struct.unpack_from(f"!{count}H", data, 8))
+    missing = 4 * (weight + 1 - count) + scale
+    digits = digits + "0" * missing if missing >= 0 else digits[:missing]
+    return Decimal(f"{_NUMERIC_SIGNS[sign]}0{digits}E-{scale}")
+
+
+def decode_array(data: bytes) -> tuple[int, list[bytes | None]]:
+    """The element type and the elements, in storage order."""
+    reader = Reader(data)
+    dimensions, _, element_type = reader.unsigned(4), reader.unsigned(4), reader.unsigned(4)
+    reader.take(8 * dimensions)
+    elements = []
+    while not reader.exhausted:
+        elements.append(reader.value())
+    return element_type, elements
+
+
+def array_literal(elements: Iterable[str | None]) -> bytes:
+    """The text form of a one-dimensional array. Every element is quoted, so none can be misread."""
+    quoted = [
+        "NULL" if element is None else '"' + element.replace("\\", "\\\\").replace('"', '\\"') + '"'
+        for element in elements
+    ]
+    return ("{" + ",".join(quoted) + "}").encode()
