@@ -1,0 +1,83 @@
+"""Tables and their keys. Two Table values are equal when nothing that a plan depends on differs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from catalog.types import Type
+
+Pairs = frozenset[tuple[str, str]]  # (referencing column, referenced column)
+
+
+def quote_identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    name: str
+    number: int
+    type: Type
+    not_null: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignKey:
+    name: str
+    target: int  # The referenced table's OID.
+    pairs: Pairs
+    enforced: bool = True  # Validated, enforced and immediate. Other keys only say where to join.
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    oid: int
+    schema: str
+    name: str
+    columns: tuple[Column, ...]
+    primary_key: frozenset[str] | None = None
+    unique_keys: tuple[frozenset[str], ...] = ()  # Only those that prove uniqueness under plain `=`.
+    foreign_keys: tuple[ForeignKey, ...] = ()
+    files: tuple[tuple[int, int], ...] = ()  # (OID, file number) of the table and all that inherit from it.
+    obstacle: str | None = None  # What it is, if not a table whose changes can be detected: "a view".
+    readable: bool = True  # By the service role, in full.
+    rows: float = field(default=0, compare=False)  # The planner's estimate.
+
+    def __hash__(self) -> int:
+        return self.oid
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{quote_identifier(self.schema)}.{quote_identifier(self.name)}"
+
+    def column(self, name: str) -> Column:
+        return next(column for column in self.columns if column.name == name)
+
+    def is_unique(self, columns: set[str]) -> bool:
+        return any(key <= columns for key in self.unique_keys)
+
+
+Catalog = Mapping[int, Table]  # By OID. Closed under foreign keys, where a cache is concerned.
+
+
+def references(catalog: Catalog, table: Table, pairs: Pairs, target: Table) -> bool:
+    """Whether enforced foreign keys promise a row of `target` for each row of `table` with no NULL in `pairs`.
+
+    Keys compose: if a.x references b.y and b.y references c.z, then a.x references c.z.
+    """
+    start = (table.oid, frozenset((column, column) for column, _ in pairs))
+    seen, frontier = {start}, [start]
+    while frontier:
+        for reached in _follow_keys(catalog, *frontier.pop()):
+            if reached[0] == target.oid and pairs <= reached[1]:
+                return True
+            if reached not in seen:
+                seen.add(reached)
+                frontier.append(reached)
+    return False
+
+
+def _follow_keys(catalog: Catalog, oid: int, known: Pairs) -> Iterator[tuple[int, Pairs]]:
+    """A key with a NULL in it promises nothing, so all its columns must be among those known to be set."""
+    for key in catalog[oid].foreign_keys if oid in catalog else ():
+        if key.enforced and {own for own, _ in key.pairs} <= {here for _, here in known}:
+            yield key.target, frozenset((a, c) for a, b in known for own, c in key.pairs if own == b)
