@@ -1,0 +1,83 @@
+"""Stage 1: parse with PostgreSQL's own grammar, and list the names whose meaning only the session knows."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import postgast
+from google.protobuf.message import DecodeError, Message
+from postgast import pg_query_pb2 as pg
+
+from catalog.tables import quote_identifier
+from rewriter.refusal import Reason, Refusal, unsupported
+
+# libpg_query recurses once per level of nesting without checking its stack. Each level takes at least
+# one token that is neither a constant nor a comma, so bounding those bounds the depth.
+MAX_STRUCTURAL_TOKENS = 5_000
+_FLAT_TOKENS = {pg.ICONST, pg.FCONST, pg.SCONST, pg.PARAM, pg.ASCII_44}
+
+# IN, BETWEEN, USING, NULLIF and CASE look these up by name too.
+_IMPLIED_OPERATORS = ("=", "<>", "<", "<=", ">", ">=")
+# PostgreSQL 14 reads 0x1F and 1_000 as a number and an alias; later grammars, as one number.
+_NEWER_NUMBER = re.compile(rb"[-( ]*(0[xob]|[\d.]+_)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Statement:
+    tree: pg.SelectStmt
+    relations: tuple[str, ...]  # As to_regclass takes them.
+    functions: tuple[str, ...]
+    operators: tuple[str, ...]
+    schemas: tuple[str, ...]  # That qualify a function.
+
+
+def parse(sql: str) -> Statement:
+    """Only a single SELECT that neither writes nor locks is accepted."""
+    try:
+        if len(sql) > MAX_STRUCTURAL_TOKENS:
+            tokens = postgast.scan(sql).tokens
+            if sum(token.token not in _FLAT_TOKENS for token in tokens) > MAX_STRUCTURAL_TOKENS:
+                raise unsupported("A statement this long")
+        statements = postgast.parse(sql).stmts
+    except postgast.PgQueryError as error:
+        raise Refusal(Reason.ERROR, f"The statement does not parse: {error.message}.") from error
+    except DecodeError as error:
+        raise unsupported("Nesting this deep") from error
+    if len(statements) != 1 or not statements[0].stmt.HasField("select_stmt"):
+        raise Refusal(Reason.NOT_A_SELECT, "Only a single SELECT can be answered from a cache.")
+
+    tree, source = statements[0].stmt.select_stmt, sql.encode()
+    relations, functions, operators, schemas = set(), set(), set(_IMPLIED_OPERATORS), set()
+    stack: list[Message] = [tree]
+    while stack:
+        node = stack.pop()
+        for field, value in node.ListFields():
+            if field.message_type is not None:
+                stack += (value,) if isinstance(value, Message) else value
+        if isinstance(node, pg.RangeVar):
+            relations.add(relation_name(node))
+        elif isinstance(node, pg.FuncCall):
+            *qualifier, name = strings(node.funcname)
+            functions.add(name)
+            schemas.update(qualifier[-1:])
+        elif isinstance(node, pg.A_Expr | pg.SubLink):
+            operators.update(strings(node.name if isinstance(node, pg.A_Expr) else node.oper_name)[-1:])
+        elif isinstance(node, pg.A_Const) and node.location > 0 and _NEWER_NUMBER.match(source, node.location):
+            raise unsupported("A number with a base prefix or underscores")
+        elif isinstance(node, pg.LockingClause | pg.IntoClause) or (
+            isinstance(node, pg.CommonTableExpr) and not node.ctequery.HasField("select_stmt")
+        ):
+            raise Refusal(Reason.NOT_A_SELECT, "The statement writes or locks rows.")
+    return Statement(tree, *(tuple(sorted(names)) for names in (relations, functions, operators, schemas)))
+
+
+def strings(nodes: Iterable[pg.Node]) -> list[str]:
+    return [node.string.sval for node in nodes]
+
+
+def dotted(parts: Iterable[str]) -> str:
+    return ".".join(quote_identifier(part) for part in parts if part)
+
+
+def relation_name(node: pg.RangeVar) -> str:
+    return dotted((node.catalogname, node.schemaname, node.relname))

@@ -1,0 +1,59 @@
+"""Why a statement goes to PostgreSQL. The reasons are public: they follow 'postgres:' in a route."""
+
+from enum import StrEnum, auto
+
+
+class Reason(StrEnum):
+    # The session.
+    NO_STATEMENT = auto()
+    OTHER_DATABASE = auto()
+    CACHE_COMMAND = auto()
+    MODE_OFF = auto()
+    PIPELINE = auto()
+    PREPARED_STATEMENT = auto()
+    SESSION_SETTING = auto()
+    ISOLATION_LEVEL = auto()
+    TRANSACTION_WROTE = auto()
+    ROW_SECURITY = auto()
+    ERROR = auto()
+    # The statement.
+    NO_CACHE = auto()
+    NOT_A_SELECT = auto()
+    UNSUPPORTED_SQL = auto()
+    UNSUPPORTED_RELATION = auto()
+    UNSAFE_FUNCTION = auto()
+    SHADOWED_NAME = auto()
+    ORDER_DEPENDENT = auto()
+    # The match.
+    FACT_MISSING = auto()
+    COLUMN_MISSING = auto()
+    FILTER_NOT_IMPLIED = auto()
+    NO_UNIQUE_KEY = auto()
+    REPEATED_ROWS = auto()
+    NO_FOREIGN_KEY = auto()
+    NULLABLE_FOREIGN_KEY = auto()
+    ORPHAN_ROWS = auto()
+    # The cache.
+    DISABLED = auto()
+    NOT_READY = auto()
+    VALIDATING = auto()
+    STALE = auto()
+    ENGINE_ERROR = auto()
+    # The cost.
+    CHEAP_IN_POSTGRES = auto()
+    TOO_MANY_ROWS = auto()
+
+
+class Refusal(Exception):
+    """Proofs return one as a value; a stage that cannot go on raises it.
+
+    Anyone who may run the statement can read the texts, so they name tables and columns, never data.
+    """
+
+    def __init__(self, reason: Reason, detail: str, hint: str | None = None) -> None:
+        super().__init__(detail)
+        self.reason, self.detail, self.hint = reason, detail, hint
+
+
+def unsupported(construct: str) -> Refusal:
+    return Refusal(Reason.UNSUPPORTED_SQL, f"{construct} is not supported.")

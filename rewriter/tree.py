@@ -1,0 +1,332 @@
+"""A select with every name resolved: what the binder makes, the split edits and the renderer prints.
+
+Nodes are immutable and compare by value. Each relation has an id that is unique in its statement,
+so a column means the same wherever it is moved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, TypeAlias, TypeVar
+
+from catalog.tables import Table
+from catalog.types import Type
+
+
+class Node:
+    __slots__ = ()
+    __match_args__: tuple[Any, ...] = ()
+
+
+class Expr(Node):
+    __slots__ = ()
+
+
+class Relation(Node):
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Ref(Expr):
+    relation: int
+    name: str
+    type: Type | None = field(default=None, compare=False)  # Known for a table's column.
+
+
+@dataclass(frozen=True, slots=True)
+class String(Expr):
+    """A quoted literal. It has no type until its context gives it one."""
+
+    value: str
+
+
+@dataclass(frozen=True, slots=True)
+class Number(Expr):
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Token(Expr):
+    """A value that is spelled one fixed way, such as NULL or CURRENT_DATE."""
+
+    sql: str
+
+
+NULL, TRUE, FALSE = Token("NULL"), Token("TRUE"), Token("FALSE")
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter(Expr):
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Operator(Expr):
+    name: str
+    args: tuple[Expr, ...]
+
+
+class Syntax(Enum):
+    """Constructs of the grammar itself, which no function or operator can shadow."""
+
+    AND = "AND"
+    OR = "OR"
+    NOT = "NOT"
+    IS_NULL = "IS NULL"
+    IS_NOT_NULL = "IS NOT NULL"
+    IS_TRUE = "IS TRUE"
+    IS_NOT_TRUE = "IS NOT TRUE"
+    IS_FALSE = "IS FALSE"
+    IS_NOT_FALSE = "IS NOT FALSE"
+    IS_UNKNOWN = "IS UNKNOWN"
+    IS_NOT_UNKNOWN = "IS NOT UNKNOWN"
+    IS_DISTINCT = "IS DISTINCT FROM"
+    IS_NOT_DISTINCT = "IS NOT DISTINCT FROM"
+    IN = "IN"  # The tested value, then the list.
+    NOT_IN = "NOT IN"
+    CASE = "CASE"  # Conditions and results in turn, then the ELSE.
+    COALESCE = "COALESCE"
+    NULLIF = "NULLIF"
+    GREATEST = "GREATEST"
+    LEAST = "LEAST"
+    ROW = "ROW"
+    ARRAY = "ARRAY"
+    GROUPING = "GROUPING"
+    ROLLUP = "ROLLUP"
+    CUBE = "CUBE"
+    GROUPING_SETS = "GROUPING SETS"
+    GROUPING_LIST = ""
+
+
+GROUPING_SYNTAX = (Syntax.ROLLUP, Syntax.CUBE, Syntax.GROUPING_SETS, Syntax.GROUPING_LIST)
+
+
+@dataclass(frozen=True, slots=True)
+class Construct(Expr):
+    syntax: Syntax
+    args: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Quantified(Expr):
+    """`value operator ANY (candidates)`, over an array or a subquery."""
+
+    operator: str
+    quantifier: str
+    value: Expr
+    candidates: Expr | Query
+
+
+@dataclass(frozen=True, slots=True)
+class Cast(Expr):
+    arg: Expr
+    type_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Collate(Expr):
+    arg: Expr
+    collation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Subscript(Expr):
+    arg: Expr
+    pattern: str  # Such as "[{}][{}:]", with a hole for each bound.
+    bounds: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Position(Expr):
+    """An output column, in ORDER BY or DISTINCT ON. Counts from 1."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class SortKey(Node):
+    expr: Expr
+    direction: str  # Such as " DESC NULLS LAST".
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Expr):
+    name: str
+    args: tuple[Expr, ...]
+    schema: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Aggregate(Expr):
+    """No arguments means `*`."""
+
+    call: Call
+    distinct: bool = False
+    order_by: tuple[SortKey, ...] = ()
+    within_group: bool = False
+    filter: Expr | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WindowCall(Expr):
+    call: Call
+    star: bool
+    filter: Expr | None
+    partition_by: tuple[Expr, ...]
+    order_by: tuple[SortKey, ...]
+    frame: str  # With a hole for each offset.
+    offsets: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Subquery(Expr):
+    keyword: str  # EXISTS, ARRAY, or nothing for a scalar.
+    query: Query
+
+
+@dataclass(frozen=True, slots=True)
+class Scan(Relation):
+    id: int
+    table: Table
+    alias: str
+    only: bool = False
+
+    @property
+    def is_whole_table(self) -> bool:
+        return not self.only or len(self.table.files) <= 1
+
+
+@dataclass(frozen=True, slots=True)
+class Derived(Relation):
+    """A subselect in FROM. Its columns are named by position: c1, c2 and so on."""
+
+    id: int
+    query: Query
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Partial(Relation):
+    """The rows that one engine query returns."""
+
+    id: int
+
+
+class JoinKind(Enum):
+    INNER = "INNER"
+    LEFT = "LEFT"
+    FULL = "FULL"
+
+
+@dataclass(frozen=True, slots=True)
+class Join(Relation):
+    kind: JoinKind
+    left: Relation
+    right: Relation
+    on: tuple[Expr, ...] = ()  # Conjuncts.
+
+
+@dataclass(frozen=True, slots=True)
+class Tail(Node):
+    order_by: tuple[SortKey, ...] = ()
+    limit: Expr | None = None
+    offset: Expr | None = None
+    with_ties: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Select(Node):
+    outputs: tuple[Expr, ...]
+    source: Relation | None = None
+    where: tuple[Expr, ...] = ()  # Conjuncts.
+    group_by: tuple[Expr, ...] = ()
+    group_distinct: bool = False
+    having: Expr | None = None
+    distinct: tuple[Expr, ...] | None = None  # The expressions of DISTINCT ON; none for plain DISTINCT.
+    tail: Tail = Tail()
+
+
+@dataclass(frozen=True, slots=True)
+class SetOperation(Node):
+    operator: str
+    left: Query
+    right: Query
+    tail: Tail
+
+
+Query: TypeAlias = Select | SetOperation
+N = TypeVar("N", bound=Node)
+
+
+def children(node: Node) -> list[Node]:
+    found: list[Node] = []
+    for name in node.__match_args__:
+        value = getattr(node, name)
+        if isinstance(value, Node):
+            found.append(value)
+        elif isinstance(value, tuple):
+            found += value
+    return found
+
+
+def walk(*roots: Node, subqueries: bool = True) -> Iterator[Node]:
+    """The roots and all below them, parents first."""
+    stack = list(reversed(roots))
+    while stack:
+        yield (node := stack.pop())
+        below = reversed(children(node))
+        stack += below if subqueries else (child for child in below if not isinstance(child, Query))
+
+
+def rebuild(node: N, edit: Callable[[Node], Node | None]) -> N:
+    """A copy in which `edit` has replaced nodes, from the top down. It returns None to look deeper."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if not isinstance(value, Node):
+            return value
+        return edit(value) or type(value)(*(visit(getattr(value, name)) for name in value.__match_args__))
+
+    result: N = visit(node)
+    return result
+
+
+def refs(*roots: Node) -> set[Ref]:
+    return {node for node in walk(*roots) if isinstance(node, Ref)}
+
+
+def free_relations(*roots: Node) -> set[int]:
+    """The relations that these nodes read without bringing them in themselves."""
+    nodes = list(walk(*roots))
+    own = {node.id for node in nodes if isinstance(node, Scan | Derived | Partial)}
+    return {node.relation for node in nodes if isinstance(node, Ref)} - own
+
+
+def conjuncts(predicates: Iterable[Expr]) -> tuple[Expr, ...]:
+    flat: list[Expr] = []
+    for predicate in predicates:
+        is_and = isinstance(predicate, Construct) and predicate.syntax is Syntax.AND
+        flat += conjuncts(predicate.args) if isinstance(predicate, Construct) and is_and else [predicate]
+    return tuple(flat)
+
+
+def group_keys(group_by: Iterable[Expr]) -> Iterator[Expr]:
+    """The expressions of a GROUP BY, whichever grouping sets they are in."""
+    for item in group_by:
+        if isinstance(item, Construct) and item.syntax in GROUPING_SYNTAX:
+            yield from group_keys(item.args)
+        else:
+            yield item
+
+
+def above_grouping(select: Select) -> tuple[Node, ...]:
+    """The clauses that are evaluated once per group."""
+    having = (select.having,) if select.having else ()
+    return (*select.outputs, *having, *(select.distinct or ()), *select.tail.order_by)
+
+
+def aggregates(select: Select) -> list[Aggregate]:
+    return [node for node in walk(*above_grouping(select), subqueries=False) if isinstance(node, Aggregate)]
