@@ -1,0 +1,112 @@
+"""Reading a cache's definition against the database as it is now."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from catalog.definitions import Definition
+from catalog.introspect import Connection, read_routines, read_tables
+from catalog.tables import Catalog, Table
+from pgwire.errors import PgError, SqlState
+from pgwire.framing import Reader
+from rewriter import define
+from rewriter.bind import bind
+from rewriter.needs import Answers, Constant, needs
+from rewriter.parse import Statement, parse
+from rewriter.refusal import Refusal
+from rewriter.render import render
+from rewriter.tree import Call, Construct, Select, Syntax
+from rewriter.wide_table import Shape
+
+_RESOLVE = "SELECT ARRAY(SELECT pg_catalog.to_regclass(n)::int8 FROM pg_catalog.unnest($1::pg_catalog.text[]) AS n)"
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    shape: Shape
+    catalog: Catalog
+    named: tuple[Table, ...]  # What the definition's names mean.
+    notes: tuple[str, ...]
+
+    @property
+    def tables(self) -> list[Table]:
+        return list(dict.fromkeys(role.table for role in self.shape.roles))
+
+    def same_catalog(self, other: "Blueprint") -> bool:
+        return self.named == other.named and self.catalog == other.catalog
+
+
+def parse_definition(definition: Definition) -> Statement:
+    try:
+        return parse(_select(definition))
+    except Refusal as refusal:
+        raise _cannot_cache(refusal) from refusal
+
+
+async def draw(connection: Connection, definition: Definition) -> Blueprint:
+    """Call inside a transaction."""
+    async with _as_its_creator(connection, definition):
+        await connection.prepare(_select(definition))  # PostgreSQL words the error, if there is one.
+        statement = parse_definition(definition)
+        oids = await connection.fetchval(_RESOLVE, statement.relations)
+    catalog = await read_tables(connection, filter(None, oids), follow_keys=True)
+    named = {name: catalog[oid] for name, oid in zip(statement.relations, oids, strict=True) if oid in catalog}
+    for table in named.values():
+        _check_cacheable(table)
+    routines = await read_routines(connection, statement.functions, (), ("pg_catalog",))
+    try:
+        bound = bind(statement, named, frozenset(each.name for each in routines if each.aggregate))
+    except Refusal as refusal:
+        raise _cannot_cache(refusal) from refusal
+    draft = define.from_select(bound) if definition.select else define.for_table(bound.scans[0].table, catalog)
+    return Blueprint(draft.shape(definition.cluster_by), catalog, tuple(named.values()), tuple(draft.notes))
+
+
+async def evaluate_constants(connection: Connection, definition: Definition, shape: Shape) -> Answers:
+    """The values of the constants in the cache's filter. `now()` is the time of this build."""
+    constants = needs(Select((), where=shape.conditions)).constants.outputs
+    if not constants:
+        return Answers()
+    row = Call("record_send", (Construct(Syntax.ROW, constants),), "pg_catalog")
+    async with _as_its_creator(connection, definition):
+        reader = Reader(await connection.fetchval(render(Select((row,)))))
+    values = [Constant(reader.unsigned(4), reader.value()) for _ in range(reader.unsigned(4))]
+    return Answers(dict(zip(constants, values, strict=True)))
+
+
+@asynccontextmanager
+async def _as_its_creator(connection: Connection, definition: Definition) -> AsyncIterator[None]:
+    await connection.execute("SAVEPOINT settings")
+    await connection.execute(
+        "SELECT set_config(name, value, true) FROM unnest($1::text[], $2::text[]) AS t(name, value)",
+        list(definition.settings),
+        list(definition.settings.values()),
+    )
+    yield
+    await connection.execute("ROLLBACK TO settings")
+
+
+def _select(definition: Definition) -> str:
+    return definition.select or f"TABLE {definition.fact}"
+
+
+def _check_cacheable(table: Table) -> None:
+    if table.obstacle:
+        raise PgError(
+            SqlState.WRONG_OBJECT_TYPE,
+            f'cannot cache "{table.name}"',
+            detail=f"It is {table.obstacle}.",
+            hint="Name ordinary or partitioned tables.",
+        )
+    if not table.readable:
+        raise PgError(
+            SqlState.INSUFFICIENT_PRIVILEGE,
+            f'permission denied to cache table "{table.name}"',
+            detail="The service role must be able to read every row and column of it.",
+            hint="Grant it USAGE on the schema and SELECT on the table, and BYPASSRLS if the table has row security.",
+        )
+
+
+def _cannot_cache(refusal: Refusal) -> PgError:
+    hint = "A cache is columns of joined tables, with an optional WHERE."
+    return PgError(SqlState.FEATURE_NOT_SUPPORTED, "cannot cache this select", detail=refusal.detail, hint=hint)

@@ -1,0 +1,140 @@
+"""Engine queries in DuckDB's SQL. Every name here is pgwide's own, and every user's text is a literal."""
+
+import math
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+from catalog.tables import quote_identifier
+from catalog.types import FLOAT4, INT2, INT4, Kind
+from rewriter.render import quote_literal
+from rewriter.scalars import Capabilities, EngineQuery, Form, Measure, OneOf, Op, Scalar, Stored, Value
+
+CAPABILITIES = Capabilities(frozenset(Op), decimal_digits=38)
+
+_EPOCH = datetime(2000, 1, 1)
+_NARROW_DIGITS = 18  # Up to here a DECIMAL is a 64-bit integer, and several times faster.
+# A timestamptz is held as its UTC time, so that DuckDB's time zone rules never come into play.
+_TYPES = {
+    Kind.BOOLEAN: "BOOLEAN",
+    Kind.DATE: "DATE",
+    Kind.TIMESTAMP: "TIMESTAMP",
+    Kind.TIMESTAMPTZ: "TIMESTAMP",
+    Kind.UUID: "UUID",
+}
+_INFIX = {
+    Op.AND: "AND",
+    Op.OR: "OR",
+    Op.IS_DISTINCT: "IS DISTINCT FROM",
+    Op.EQUAL: "=",
+    Op.NOT_EQUAL: "<>",
+    Op.LESS: "<",
+    Op.LESS_OR_EQUAL: "<=",
+    Op.GREATER: ">",
+    Op.GREATER_OR_EQUAL: ">=",
+    Op.LIKE: "LIKE",
+    Op.ADD: "+",
+    Op.SUBTRACT: "-",
+    Op.MULTIPLY: "*",
+    Op.DIVIDE: "//",
+    Op.MODULO: "%",
+}
+_TEMPLATES = {
+    Op.NOT: "(NOT {})",
+    Op.IS_NULL: "({} IS NULL)",
+    Op.IS_TRUE: "({} IS TRUE)",
+    Op.GREATEST: "greatest({})",
+}
+_AGGREGATES = {
+    Op.COUNT: "count",
+    Op.SUM: "sum",
+    Op.MIN: "min",
+    Op.MAX: "max",
+    Op.AT_MIN: "arg_min",
+    Op.AT_MAX: "arg_max",
+}
+
+
+def query_sql(query: EngineQuery, limit: int | None = None) -> str:
+    outputs = ", ".join(to_text(_output(output), output.form) for output in query.outputs)
+    sql = f"SELECT {outputs} FROM {quote_identifier(query.table)}"
+    if query.filter:
+        sql += " WHERE " + " AND ".join(map(scalar_sql, query.filter))
+    if query.grouped:
+        keys = dict.fromkeys(scalar_sql(output) for output in query.outputs if not isinstance(output, Measure))
+        sql += f" GROUP BY {', '.join(keys)}" if keys else " HAVING count(*) > 0"
+    return sql if limit is None else f"{sql} LIMIT {limit}"
+
+
+def scalar_sql(scalar: Scalar) -> str:
+    match scalar:
+        case Stored(name):
+            return quote_identifier(name)
+        case Value():
+            return _value(scalar)
+        case OneOf():
+            return _one_of(scalar)
+    args = [scalar_sql(arg) for arg in scalar.args]
+    if scalar.op in _INFIX:
+        return "(" + f" {_INFIX[scalar.op]} ".join(args) + ")"
+    if scalar.op is Op.IN:
+        return f"({args[0]} IN ({', '.join(args[1:])}))"
+    if scalar.op is Op.CAST:
+        same = type_sql(scalar.args[0].form) == type_sql(scalar.form)
+        return args[0] if same else f"CAST({args[0]} AS {type_sql(scalar.form)})"
+    if scalar.op is Op.CASE:
+        branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
+        return f"CASE {branches} ELSE {args[-1]} END"
+    return _TEMPLATES[scalar.op].format(", ".join(args))
+
+
+def type_sql(form: Form) -> str:
+    match form.kind:
+        case Kind.INTEGER:
+            return {INT2.oid: "SMALLINT", INT4.oid: "INTEGER"}.get(form.type.oid, "BIGINT")
+        case Kind.NUMERIC:
+            width = _NARROW_DIGITS if form.digits <= _NARROW_DIGITS else CAPABILITIES.decimal_digits
+            return f"DECIMAL({width}, {form.scale})"
+        case Kind.FLOAT:
+            return "FLOAT" if form.type.oid == FLOAT4.oid else "DOUBLE"
+    return _TYPES.get(form.kind, "VARCHAR")
+
+
+def from_text(sql: str, form: Form) -> str:
+    """Reads what PostgreSQL prints in ISO style and UTC, and what `to_text` returns."""
+    if form.kind is Kind.TIMESTAMPTZ:
+        sql = f"replace({sql}, '+00', '')"
+    return sql if type_sql(form) == "VARCHAR" else f"CAST({sql} AS {type_sql(form)})"
+
+
+def to_text(sql: str, form: Form) -> str:
+    if form.kind is Kind.TIMESTAMPTZ:
+        return f"replace({sql}::VARCHAR || '+00', 'infinity+00', 'infinity')"
+    return sql if type_sql(form) == "VARCHAR" else f"{sql}::VARCHAR"
+
+
+def _output(output: Scalar | Measure) -> str:
+    if not isinstance(output, Measure):
+        return scalar_sql(output)
+    call = f"{_AGGREGATES[output.op]}({', '.join(map(scalar_sql, output.args)) or '*'})"
+    return f"({call} FILTER (WHERE {scalar_sql(output.filter)}))" if output.filter else call
+
+
+def _value(constant: Value) -> str:
+    value, form = constant.value, constant.form
+    if value is None:
+        return f"NULL::{type_sql(form)}"
+    if form.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+        if isinstance(value, int):
+            moment = _EPOCH + (timedelta(days=value) if form.kind is Kind.DATE else timedelta(microseconds=value))
+            value = (moment.date() if form.kind is Kind.DATE else moment).isoformat()
+        else:
+            value = "infinity" if value == math.inf else "-infinity"
+    text = quote_literal(f"{value:f}" if isinstance(value, Decimal) else str(value))
+    return text if type_sql(form) == "VARCHAR" else f"{text}::{type_sql(form)}"
+
+
+def _one_of(test: OneOf) -> str:
+    column = scalar_sql(test.column)
+    values = [from_text(quote_literal(text), test.column.form) for text in test.texts if text is not None]
+    terms = [f"{column} IN ({', '.join(values)})"] * bool(values) + [f"{column} IS NULL"] * (None in test.texts)
+    return f"({' OR '.join(terms) or 'FALSE'})"
