@@ -1,0 +1,103 @@
+"""Running our own statements on a client's connection, and leaving it as if they had not been run.
+
+No Sync is sent unless one fails, so they all share one transaction: one `now()`, and the locks that
+the probe took. Inside the client's own transaction, a savepoint contains a failure.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Protocol
+
+from pgwire.batch import OURS, Batch
+from pgwire.errors import PgError, SqlState
+from pgwire.frontend import SYNC
+from rewriter.refusal import Reason, Refusal
+
+# The statement has waited as long as it may, or was told to stop. Sending it again would defy that.
+_FINAL = {
+    SqlState.QUERY_CANCELED,
+    SqlState.LOCK_NOT_AVAILABLE,
+    SqlState.DEADLOCK_DETECTED,
+    SqlState.SERIALIZATION_FAILURE,
+}
+
+
+class ClientConnection(Protocol):
+    """A client's connection to PostgreSQL, with no request of the client's outstanding."""
+
+    @property
+    def in_transaction(self) -> bool: ...
+
+    async def exchange(self, batch: Batch) -> None:
+        """Send the batch and fill in its replies, unseen by the client."""
+
+    def tell(self, notice: PgError) -> None: ...
+
+    def raise_if_cancelled(self) -> None: ...
+
+    def cancellable(self) -> AbstractAsyncContextManager[None]:
+        """Within it, a cancel request from the client stops the work and raises PgError."""
+
+
+class Detour:
+    def __init__(self, client: ClientConnection) -> None:
+        self.client = client
+        self.started = asyncio.get_running_loop().time()
+        self.deadline: float | None = None
+        self.next_batch = Batch()  # Holds what must be undone before anything else runs.
+        self._savepoint = client.in_transaction
+        self._used = self._failed = False
+        if self._savepoint:
+            self.next_batch.run(b"SAVEPOINT " + OURS)
+
+    async def send(self, *, last: bool = False) -> None:
+        """Send `next_batch`. Raises Refusal if the original should be sent instead, and PgError if not."""
+        self.raise_if_interrupted()
+        batch, self.next_batch = self.next_batch, Batch()
+        if last and self._savepoint:
+            batch.run(b"RELEASE " + OURS)
+        self._used = True
+        await self.client.exchange(batch)
+        if error := batch.error:
+            self._failed = True
+            if error.sqlstate in _FINAL:
+                raise error
+            raise Refusal(Reason.ERROR, f"PostgreSQL raised an error: {error.message}.") from error
+        self._savepoint &= not last
+        if batch.noticed:
+            raise Refusal(Reason.SESSION_SETTING, "PostgreSQL sends notices about this statement.")
+
+    async def abandon(self) -> None:
+        """Make way for the original, unless it has been cancelled or is out of time."""
+        batch = self.next_batch
+        if self._failed:
+            batch = Batch()
+            batch.add(SYNC)
+            batch.tidy()
+        if self._savepoint:
+            batch.run(b"ROLLBACK TO " + OURS)
+            batch.run(b"RELEASE " + OURS)
+        if self._used and batch.requests:
+            await self.client.exchange(batch)
+            if batch.error:
+                raise batch.error
+        self.raise_if_interrupted()
+
+    def raise_if_interrupted(self) -> None:
+        self.client.raise_if_cancelled()
+        if self.deadline is not None and asyncio.get_running_loop().time() >= self.deadline:
+            raise _timed_out()
+
+    @asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        """For work outside PostgreSQL, which a cancel request or statement_timeout would not reach."""
+        try:
+            async with self.client.cancellable(), asyncio.timeout_at(self.deadline):
+                yield
+        except TimeoutError as error:
+            raise _timed_out() from error
+
+
+def _timed_out() -> PgError:
+    return PgError(SqlState.QUERY_CANCELED, "canceling statement due to statement timeout")

@@ -1,0 +1,109 @@
+"""Carrying out a plan: lookups in PostgreSQL, reductions in the engine, the finish in PostgreSQL."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from accelerator.detour import Detour
+from accelerator.planner import Planned
+from accelerator.probe import Probe, Request
+from accelerator.routing import too_many_rows
+from pgwire.batch import Reply
+from pgwire.frontend import PORTAL, TEXT, Bind, Execute, close, describe, each_format
+from pgwire.values import array_literal
+from rewriter.plan import Reduction
+from rewriter.refusal import Reason, Refusal
+from rewriter.scalars import EngineQuery, OneOf
+from store.builder import Copy
+from store.engine import Columns, EngineError, ResultTooLarge
+from store.store import Store
+from store.upstream import SNAPSHOT_SQL, Snapshot
+
+MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to be good.
+_CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    store: Store
+    detour: Detour
+    request: Request
+    probe: Probe
+    planned: Planned
+    snapshot: Snapshot
+    copies: list[Copy]
+    max_rows: int
+
+    async def reduce(self) -> list[tuple[EngineQuery, Columns]]:
+        if self.planned.exceeds_rows >= self.max_rows:
+            raise too_many_rows(self.max_rows)
+        results, allowance = [], self.max_rows
+        try:
+            for reduction in self.planned.plan.reductions:
+                query = await self._narrowed(reduction)
+                async with self.detour.interruptible():
+                    columns = await self.store.engine.fetch(query, allowance)
+                allowance -= len(columns[0])
+                results.append((query, columns))
+        except ResultTooLarge as error:
+            if not any(reduction.lookups for reduction in self.planned.plan.reductions):
+                self.planned.exceeds_rows = self.max_rows
+            raise too_many_rows(self.max_rows) from error
+        except EngineError as error:  # Its text could quote a value that the client may not read.
+            raise Refusal(Reason.ENGINE_ERROR, "The engine failed.", "The proxy's log says why.") from error
+        return results
+
+    async def finish(self, columns: Columns) -> Reply:
+        """Run the finishing query in the client's own portal, where a further Execute will find it."""
+        small = sum(map(len, columns)) <= _CELLS_ON_THE_LOOP
+        bind = self._with_arrays(columns) if small else await asyncio.to_thread(self._with_arrays, columns)
+        portal, asked_rows = self.request.bind.portal, self.request.max_rows
+        client_limits = 0 < asked_rows <= MAX_RESULT_ROWS
+        batch = self.detour.next_batch
+        batch.open(
+            self.planned.plan.finish.encode(),
+            self.probe.parameter_types,
+            replace(bind, portal=portal, result_formats=self.request.bind.result_formats),
+        )
+        description = batch.add(describe(PORTAL, portal))
+        # The portal took its snapshot at Bind: no earlier than the cache's, and no later than this one.
+        later = batch.run(f"SELECT {SNAPSHOT_SQL}".encode()) if self.planned.reads_postgres else None
+        rows = batch.add(Execute(portal, asked_rows if client_limits else MAX_RESULT_ROWS).encode())
+        try:
+            await self.detour.send(last=True)
+            if later and later.rows != [(self.snapshot.text.encode(),)]:
+                raise Refusal(Reason.VALIDATING, "Something committed while the statement was being answered.")
+            if [field.type_oid for field in description.fields] != [field.type_oid for field in self.probe.fields]:
+                raise Refusal(Reason.UNSUPPORTED_SQL, "The finishing query's columns are of other types.")
+            if rows.overflowed or (rows.suspended and not client_limits):
+                raise Refusal(Reason.TOO_MANY_ROWS, "The result is too large to hold.")
+        except Refusal:
+            self.detour.next_batch.add(close(PORTAL, portal))
+            raise
+        return rows
+
+    async def _narrowed(self, reduction: Reduction) -> EngineQuery:
+        if not reduction.lookups:
+            return reduction.query
+        copy = next(copy for copy in self.copies if copy.wide is reduction.cache)
+        async with self.detour.interruptible():
+            dictionaries = [await self.store.dictionary(copy, lookup.column) for lookup in reduction.lookups]
+        replies = [
+            self.detour.next_batch.run(
+                lookup.sql.encode(),
+                self.probe.parameter_types,
+                self._with_arrays([map(str, range(len(values))), values]),
+            )
+            for lookup, values in zip(reduction.lookups, dictionaries, strict=True)
+        ]
+        await self.detour.send()
+        passed = (
+            OneOf(lookup.column, tuple(values[int(position or 0)] for (position,) in reply.rows))
+            for lookup, values, reply in zip(reduction.lookups, dictionaries, replies, strict=True)
+        )
+        return replace(reduction.query, filter=(*reduction.query.filter, *passed))
+
+    def _with_arrays(self, columns: Iterable[Iterable[str | None]]) -> Bind:
+        own, arrays = self.request.bind, tuple(map(array_literal, columns))
+        formats = each_format(own.formats, len(own.values)) + (TEXT,) * len(arrays)
+        return Bind(formats=formats, values=own.values + arrays)

@@ -1,0 +1,182 @@
+"""Asking the client's own session whether it may run a statement, and what the statement means there.
+
+The original is parsed and bound but never executed. PostgreSQL checks every privilege at Bind.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from functools import lru_cache
+
+from accelerator.detour import Detour
+from pgwire.backend import Field
+from pgwire.batch import OURS, Reply
+from pgwire.errors import PgError, warning
+from pgwire.frontend import BINARY, NO_VALUES, PORTAL, STATEMENT, Bind, Parse, close, describe
+from pgwire.values import decode_array, decode_integer
+from rewriter.parse import Statement
+from rewriter.refusal import Reason, Refusal
+from store.upstream import SNAPSHOT_SQL
+
+# Partial rows and literals are read back right only under these.
+_REQUIRED = {"array_nulls": "on", "xmloption": "content", "transform_null_equals": "off"}
+# The probe's plan is never run, so it should cost as little as possible to make.
+_CHEAP_PLANNING = {
+    "jit": "off",
+    "join_collapse_limit": "1",
+    "from_collapse_limit": "1",
+    "max_parallel_workers_per_gather": "0",
+}
+_SETTINGS = (
+    "pgwide.mode",
+    "transaction_isolation",
+    "statement_timeout",
+    "lc_monetary",
+    *_REQUIRED,
+    *_CHEAP_PLANNING,
+)
+_SET_PLANNING = (
+    "SELECT " + ", ".join(f"pg_catalog.set_config('{name}', ${n}, true)" for n, name in enumerate(_CHEAP_PLANNING, 1))
+).encode()
+_SECONDS = {"": 0.001, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
+
+
+class Mode(StrEnum):
+    AUTO = auto()
+    FORCE = auto()
+    OFF = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A client's statement with the values to run it on. A simple query has no `prepared_as`."""
+
+    sql: bytes
+    bind: Bind = NO_VALUES
+    types: tuple[int, ...] = ()
+    prepared_as: bytes | None = None
+    max_rows: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    mode: Mode
+    snapshot: str
+    schemas: tuple[str, ...]
+    oids: dict[str, int]  # By the name in the statement. A CTE's name may be missing.
+    description: Reply  # The original's RowDescription.
+    parameter_types: tuple[int, ...]
+    cost: float | None  # Of PostgreSQL's own plan, if asked for.
+
+    @property
+    def fields(self) -> list[Field]:
+        return self.description.fields
+
+
+def read_mode(setting: str) -> tuple[Mode, PgError | None]:
+    try:
+        return Mode(setting.strip().lower() or Mode.AUTO), None
+    except ValueError:
+        hint = "Available values: auto, force, off."
+        return Mode.OFF, warning(f'invalid value for parameter "pgwide.mode": "{setting}", so it is off', hint=hint)
+
+
+async def probe(detour: Detour, request: Request, statement: Statement, lc_monetary: str, *, with_cost: bool) -> Probe:
+    """Raises a Refusal unless the session's state allows an answer from a cache."""
+    batch, bind = detour.next_batch, request.bind
+    # The client's own statement fixed its parameter types, and fails here if its result type has changed.
+    prepared = None if request.prepared_as is None else batch.add(describe(STATEMENT, request.prepared_as))
+    explained = None
+    if with_cost:
+        explained = batch.run(
+            b"EXPLAIN (FORMAT JSON) " + request.sql,
+            request.types,
+            Bind(formats=bind.formats, values=bind.values),
+        )
+    settings_reply = batch.run(_SETTINGS_SQL)
+    batch.run(_SET_PLANNING, bind=Bind(values=tuple(value.encode() for value in _CHEAP_PLANNING.values())))
+    batch.add(Parse(OURS, request.sql, request.types).encode())
+    own = batch.add(describe(STATEMENT, OURS))
+    batch.add(Bind(OURS, OURS, bind.formats, bind.values, bind.result_formats).encode())
+    description = batch.add(describe(PORTAL, OURS))
+    batch.add(close(PORTAL, OURS))
+    batch.add(close(STATEMENT, OURS))
+    # Names and the snapshot are read last, when the tables are locked and so cannot change any more.
+    names = tuple(name.encode() for name in statement.relations) + (
+        (request.prepared_as,) if request.prepared_as else ()
+    )
+    facts_reply = batch.run(
+        _facts_sql(len(statement.relations), bool(request.prepared_as)),
+        bind=Bind(values=names, result_formats=(BINARY,)),
+    )
+    try:
+        await detour.send()
+    finally:
+        if settings_reply.pieces and not settings_reply.error:
+            values = settings_reply.rows[0]
+            detour.next_batch.run(_SET_PLANNING, bind=Bind(values=values[-len(_CHEAP_PLANNING) :]))
+
+    settings = {name: (value or b"").decode(errors="replace") for name, value in zip(_SETTINGS, values, strict=True)}
+    snapshot, wrote, schemas, replaced, *relations = (value or b"" for value in facts_reply.rows[0])
+    if timeout := _seconds(settings["statement_timeout"]):
+        detour.deadline = detour.started + timeout
+    mode, complaint = read_mode(settings["pgwide.mode"])
+    if complaint:
+        detour.client.tell(complaint)
+    if mode is Mode.OFF:
+        raise Refusal(Reason.MODE_OFF, "pgwide.mode is off.", "SET pgwide.mode = auto.")
+    _check_settings(settings, lc_monetary)
+    if any(wrote):
+        raise Refusal(Reason.TRANSACTION_WROTE, "The transaction has written, and must see its own changes.")
+    if any(replaced) or (prepared and prepared.data != own.data):
+        raise Refusal(Reason.PREPARED_STATEMENT, "The prepared statement no longer means what its text says.")
+    for name, secured in zip(statement.relations, relations[1::2], strict=True):
+        if any(secured):
+            raise Refusal(Reason.ROW_SECURITY, f"Row security applies to {name}.")
+    return Probe(
+        mode,
+        snapshot.decode(),
+        tuple(name.decode(errors="replace") for name in filter(None, decode_array(schemas)[1])),
+        {
+            name: decode_integer(b"\0" + oid)
+            for name, oid in zip(statement.relations, relations[::2], strict=True)
+            if oid
+        },
+        description,
+        own.parameter_types,
+        json.loads(explained.rows[0][0] or b"")[0]["Plan"]["Total Cost"] if explained else None,
+    )
+
+
+_SETTINGS_SQL = ("SELECT " + ", ".join(f"pg_catalog.current_setting('{name}', true)" for name in _SETTINGS)).encode()
+
+
+@lru_cache
+def _facts_sql(relations: int, named_statement: bool) -> bytes:
+    """Every name is qualified: the session may have a temporary table or a function called anything."""
+    same_name = f"name OPERATOR(pg_catalog.=) ${relations + 1}"
+    replaced = f"SELECT from_sql FROM pg_catalog.pg_prepared_statements WHERE {same_name}"
+    columns = [
+        SNAPSHOT_SQL,
+        "pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL",
+        "pg_catalog.current_schemas(true)",
+        f"({replaced})" if named_statement else "false",
+    ]
+    for number in range(1, relations + 1):
+        oid = f"pg_catalog.to_regclass(${number})::pg_catalog.oid"
+        columns += [oid, f"pg_catalog.row_security_active({oid})"]
+    return f"SELECT {', '.join(columns)}".encode()
+
+
+def _check_settings(settings: dict[str, str], lc_monetary: str) -> None:
+    if (isolation := settings["transaction_isolation"]) not in ("read committed", "read uncommitted"):
+        raise Refusal(Reason.ISOLATION_LEVEL, f"The isolation level is {isolation}.", "Use READ COMMITTED.")
+    for name, value in (*_REQUIRED.items(), ("lc_monetary", lc_monetary)):
+        if settings[name] != value:
+            raise Refusal(Reason.SESSION_SETTING, f"{name} is {settings[name]}.", f"SET {name} = '{value}'.")
+
+
+def _seconds(duration: str) -> float:
+    number, unit = re.split(r"(?<=\d)(?!\d)", duration, maxsplit=1)
+    return int(number) * _SECONDS[unit]
