@@ -1,0 +1,1 @@
+"""The cache commands: their syntax, their effects and their result tables."""

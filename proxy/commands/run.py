@@ -1,0 +1,152 @@
+"""What each cache command does. They take effect at once: ROLLBACK does not undo them."""
+
+from dataclasses import dataclass
+
+from accelerator.accelerator import Accelerator
+from accelerator.probe import read_mode
+from catalog.definitions import Definition
+from catalog.tables import quote_identifier
+from pgwire.batch import Batch
+from pgwire.errors import PgError, SqlState, notice
+from pgwire.frontend import Bind
+from proxy.commands.syntax import Command, Verb
+from proxy.commands.tables import Cell, Result
+from proxy.relay import Relay
+from store.builder import Copy
+from store.cache import Cache, State
+from store.upstream import SNAPSHOT_SQL, Snapshot
+
+# A definition is read under these settings of its creator's, at every build.
+_KEPT_SETTINGS = ("TimeZone", "DateStyle", "IntervalStyle")
+_CALLER = (
+    "SELECT pg_catalog.pg_has_role($1::pg_catalog.name, 'MEMBER'), "
+    f"pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, {SNAPSHOT_SQL}, "
+    "(SELECT pg_catalog.string_agg(pg_catalog.quote_ident(name), ', ') "
+    "FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS name), "
+    + ", ".join(f"pg_catalog.current_setting('{name}')" for name in _KEPT_SETTINGS)
+)
+_DETAILS = {
+    State.STALE: "Its tables were written. REFRESH CACHE brings it back.",
+    State.VALIDATING: "Something committed; checking whether in its tables.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Caller:
+    has_written: bool
+    snapshot: Snapshot
+    settings: dict[str, str]
+
+
+class CommandRunner:
+    def __init__(self, relay: Relay, accelerator: Accelerator, *, cached_database: bool) -> None:
+        self._relay, self._accelerator, self._cached_database = relay, accelerator, cached_database
+        self._store = accelerator.store
+
+    async def run(self, command: Command, last_route: str) -> Result:
+        if command.error:
+            raise command.error
+        match command.verb:
+            case Verb.SHOW_ROUTE:
+                return Result("SHOW", [(last_route,)])
+            case Verb.SHOW_HELP:
+                return Result("SHOW", [verb.value for verb in Verb])
+            case Verb.SHOW_MODE:
+                mode, complaint = read_mode(*await self._ask("SELECT pg_catalog.current_setting('pgwide.mode', true)"))
+                if complaint:
+                    self._relay.tell(complaint)
+                return Result("SHOW", [(mode,)])
+        if not self._cached_database:
+            raise PgError(
+                SqlState.OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "this database has no caches",
+                detail=f'This proxy caches the database "{self._store.upstream.database}" and only relays others.',
+                hint="Connect to that database, or run another pgwide for this one.",
+            )
+        try:
+            if command.verb is Verb.EXPLAIN:
+                return Result("EXPLAIN", await self._accelerator.explain(self._relay, command.select.encode()))
+            return await self._administer(command, await self._authorised_caller())
+        except PgError as error:
+            error.position = error.position + command.offset if error.position and command.offset else None
+            raise
+
+    async def _administer(self, command: Command, caller: _Caller) -> Result:
+        store, name, tag = self._store, command.name, f"{command.verb.name} CACHE"
+        if command.verb is Verb.SHOW_CACHES:
+            return Result("SHOW", [_describe(cache, caller.snapshot) for _, cache in sorted(store.caches.items())])
+        if command.tolerant and (name in store.caches) == (command.verb is Verb.CREATE):
+            self._relay.tell(
+                notice(f'cache "{name}" {"already exists" if name in store.caches else "does not exist"}, skipping')
+            )
+        elif command.verb is Verb.DROP:
+            store.drop(name)
+        elif command.verb is Verb.ALTER:
+            store.enable(name, command.enabled)
+        elif caller.has_written:
+            raise PgError(
+                SqlState.ACTIVE_SQL_TRANSACTION,
+                f"{tag} cannot run in a transaction that has written",
+                detail="A cache holds only committed rows.",
+                hint="COMMIT first.",
+            )
+        elif command.definition:
+            await self._create(command.definition.model_copy(update={"settings": caller.settings}))
+        else:
+            async with self._relay.cancellable():
+                self._announce(await store.refresh(name, self._relay.tell))
+        return Result(tag)
+
+    async def _create(self, definition: Definition) -> None:
+        async with self._relay.cancellable():
+            copy = await self._store.create(definition, self._relay.tell)
+        for note in copy.notes:
+            self._relay.tell(notice("the cache differs from its definition", detail=note))
+        self._announce(copy, hint="It is a snapshot: once its tables are written, it serves again after REFRESH CACHE.")
+
+    def _announce(self, copy: Copy, hint: str | None = None) -> None:
+        self._relay.tell(notice(f'cache "{copy.wide.name}" is ready, with {copy.wide.rows:,} rows', hint=hint))
+
+    async def _authorised_caller(self) -> _Caller:
+        upstream = self._store.upstream
+        is_member, wrote, snapshot, *settings = await self._ask(_CALLER, upstream.role)
+        if is_member != "t":
+            raise PgError(
+                SqlState.INSUFFICIENT_PRIVILEGE,
+                "permission denied to manage caches",
+                detail=f'Only members of the service role "{upstream.role}" may.',
+                hint=f"Ask for GRANT {quote_identifier(upstream.role)} TO your role. EXPLAIN CACHE needs no grant.",
+            )
+        kept = dict(zip(("search_path", *_KEPT_SETTINGS), settings, strict=True))
+        return _Caller(wrote == "t", Snapshot(snapshot, upstream.epoch), kept)
+
+    async def _ask(self, sql: str, *values: str) -> list[str]:
+        batch = Batch()
+        batch.tidy()
+        reply = batch.run(sql.encode(), bind=Bind(values=tuple(value.encode() for value in values)))
+        await self._relay.exchange(batch)
+        if batch.error:
+            raise batch.error
+        return [(cell or b"").decode(errors="replace") for cell in reply.rows[0]]
+
+
+def _describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
+    state, copy = cache.state(snapshot), cache.copy
+    if state is State.VALIDATING:
+        cache.ask_for_check()
+    problem = cache.problem
+    detail = f"{problem.message}. {problem.detail or ''}".strip() if problem else _DETAILS.get(state)
+    if copy is None:
+        return cache.definition.name, state, None, cache.hits, None, None, None, None, detail
+    shape = copy.wide.shape
+    return (
+        cache.definition.name,
+        state,
+        copy.wide.rows,
+        cache.hits,
+        shape.roles[0].table.name,
+        ", ".join(role.name for role in shape.roles),
+        ", ".join(map(shape.describe, shape.cluster_by)),
+        copy.built_at.isoformat(" ", "seconds"),
+        detail,
+    )

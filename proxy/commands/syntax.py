@@ -1,0 +1,243 @@
+"""Parsing cache commands. Tokens come from PostgreSQL's own lexer, so quoting and comments are its own."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+
+import postgast
+from postgast import pg_query_pb2 as pg
+
+from catalog.definitions import Definition
+from pgwire.errors import PgError, SqlState
+from rewriter.parse import dotted
+
+
+class Verb(Enum):
+    """Each with its syntax and its purpose, for SHOW CACHE HELP and for hints."""
+
+    CREATE = (
+        "CREATE CACHE [IF NOT EXISTS] name [CLUSTER BY (column, ...)] {FOR TABLE fact | AS select}",
+        "Build a wide table: of a fact and all that its foreign keys reach, or of a select's joins.",
+    )
+    DROP = ("DROP CACHE [IF EXISTS] name", "Remove a cache.")
+    REFRESH = ("REFRESH CACHE name", "Bring a cache up to date after its tables were written.")
+    ALTER = ("ALTER CACHE name {ENABLE | DISABLE} REWRITE", "Start or stop answering from a cache.")
+    SHOW_CACHES = ("SHOW CACHES", "List the caches and their states.")
+    SHOW_HELP = ("SHOW CACHE HELP", "Show this list.")
+    EXPLAIN = ("EXPLAIN CACHE select", "Show how a cache would answer, or why none would.")
+    SHOW_ROUTE = ("SHOW pgwide.last_route", "Show where the previous statement was answered.")
+    SHOW_MODE = ("SHOW pgwide.mode", "Show what SET pgwide.mode = {auto | force | off} has chosen.")
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    verb: Verb
+    name: str = ""
+    tolerant: bool = False  # IF EXISTS, or IF NOT EXISTS.
+    enabled: bool = True
+    definition: Definition | None = None
+    select: str = ""
+    offset: int = 0  # The characters before the select, for error positions.
+    error: PgError | None = None  # It did not parse. Raised when it is run.
+
+
+_MAX_NAME_BYTES = 63
+_GAP = re.compile(rb"\s*(?:--[^\n\r]*|(/\*))?")
+_COMMENT_EDGE = re.compile(rb"/\*|\*/")
+_WORD = re.compile(rb'"?([\w$\x80-\xff]+)|\(')
+_OPENINGS = {
+    b"create": (b"cache",),
+    b"drop": (b"cache",),
+    b"refresh": (b"cache",),
+    b"alter": (b"cache",),
+    b"explain": (b"cache",),
+    b"show": (b"cache", b"caches", b"pgwide"),
+}
+_OWN_SETTINGS = {"pgwide.last_route": Verb.SHOW_ROUTE, "pgwide.mode": Verb.SHOW_MODE}
+
+
+def first_word(sql: bytes) -> bytes:
+    return _next_word(sql, 0)[0]
+
+
+def parse_commands(sql: bytes, *, only_one: bool = False) -> list[Command]:
+    """The commands in the text, or none if it is PostgreSQL's business. A bad one comes alone, with its error."""
+    word, end = _next_word(sql, 0)
+    if word not in _OPENINGS or (second := _next_word(sql, end)[0]) not in _OPENINGS[word]:
+        return []
+    try:
+        parser = _Parser(sql)
+        commands = [parser.command()]
+        while parser.has_more():
+            if only_one:
+                raise PgError(SqlState.SYNTAX_ERROR, "cannot insert multiple commands into a prepared statement")
+            commands.append(parser.command())
+    except PgError as error:
+        return [] if second == b"pgwide" else [Command(Verb.DROP, error=error)]
+    return commands
+
+
+def _next_word(sql: bytes, at: int) -> tuple[bytes, int]:
+    """The next word in lower case, and where it ends. Runs for every statement, so it uses no lexer."""
+    while (gap := _GAP.match(sql, at)) and gap.end() > at:
+        at, depth = gap.end(), int(gap[1] is not None)
+        while depth and (edge := _COMMENT_EDGE.search(sql, at)):
+            at, depth = edge.end(), depth + (1 if edge[0] == b"/*" else -1)
+        if depth:
+            return b"", at
+    word = _WORD.match(sql, at)
+    return ((word[1] or word[0]).lower(), word.end()) if word else (b"", at)
+
+
+class _Parser:
+    def __init__(self, sql: bytes) -> None:
+        try:
+            scanned = postgast.scan(sql.decode()).tokens
+        except UnicodeError as error:
+            hint = "SET client_encoding = 'UTF8'."
+            raise PgError(SqlState.CHARACTER_NOT_IN_REPERTOIRE, "cache commands must be in UTF-8", hint=hint) from error
+        except postgast.PgQueryError as error:
+            raise PgError(SqlState.SYNTAX_ERROR, error.message, position=error.cursorpos or None) from error
+        self._sql = sql
+        self._tokens = [token for token in scanned if token.token not in (pg.SQL_COMMENT, pg.C_COMMENT)]
+        self._at = 0
+        self._verb: Verb | None = None
+
+    def has_more(self) -> bool:
+        while self._accept(";"):
+            pass
+        return self._at < len(self._tokens)
+
+    def command(self) -> Command:
+        self._verb = None
+        command = self._command()
+        if self._peek() not in (";", ""):
+            raise self._syntax_error()
+        return command
+
+    def _command(self) -> Command:
+        if self._opens(Verb.CREATE, "create", "cache"):
+            return self._create()
+        if self._opens(Verb.DROP, "drop", "cache"):
+            tolerant = self._accept("if", "exists")
+            return Command(Verb.DROP, self._name(), tolerant)
+        if self._opens(Verb.REFRESH, "refresh", "cache"):
+            return Command(Verb.REFRESH, self._name())
+        if self._opens(Verb.ALTER, "alter", "cache"):
+            name, enabled = self._name(), self._accept("enable")
+            self._expect(*(("rewrite",) if enabled else ("disable", "rewrite")))
+            return Command(Verb.ALTER, name, enabled=enabled)
+        if self._opens(Verb.EXPLAIN, "explain", "cache"):
+            offset, select = self._select()
+            return Command(Verb.EXPLAIN, select=select, offset=offset)
+        if self._accept("show", "caches"):
+            return Command(Verb.SHOW_CACHES)
+        if self._accept("show", "cache"):
+            self._expect("help")
+            return Command(Verb.SHOW_HELP)
+        position = self._position()
+        if self._accept("show") and (verb := _OWN_SETTINGS.get(".".join(self._path()).lower())):
+            return Command(verb)
+        raise PgError(
+            SqlState.FEATURE_NOT_SUPPORTED,
+            "cache commands cannot share a query string with other statements",
+            hint="Send them separately.",
+            position=position,
+        )
+
+    def _create(self) -> Command:
+        tolerant = self._accept("if", "not", "exists")
+        name = self._name()
+        cluster_by: list[tuple[str, ...]] = []
+        while self._peek() not in ("as", "for"):
+            if not cluster_by and self._accept("cluster", "by"):
+                self._expect("(")
+                while not cluster_by or self._accept(","):
+                    cluster_by.append(self._path())
+                self._expect(")")
+            elif self._peek() == "using":
+                raise self._unsupported("USING", "Caches are stored in DuckDB.")
+            elif self._peek() == "refresh" and (self._peek(1) == "every" or self._peek(2) == "commit"):
+                raise self._unsupported(
+                    "this refresh policy", "A cache is a snapshot: its policy is REFRESH ON DEMAND."
+                )
+            else:
+                self._expect("refresh", "on", "demand")
+        if self._accept("as"):
+            offset, select = self._select()
+            definition = Definition(name=name, select=select, cluster_by=tuple(cluster_by))
+        else:
+            self._expect("for", "table")
+            offset, fact = self._position() - 1 - len("TABLE "), dotted(self._path())
+            definition = Definition(name=name, fact=fact, cluster_by=tuple(cluster_by))
+        return Command(Verb.CREATE, name, tolerant, definition=definition, offset=offset)
+
+    def _select(self) -> tuple[int, str]:
+        if self._peek() not in ("select", "with", "table", "("):
+            raise self._syntax_error()
+        first, offset = self._at, self._position() - 1
+        while self._peek() not in (";", ""):
+            self._at += 1
+        return offset, self._text(first, self._at)
+
+    def _path(self) -> tuple[str, ...]:
+        path = [self._identifier(reserved_too=True)]
+        while self._accept("."):
+            path.append(self._identifier(reserved_too=True))
+        return tuple(path)
+
+    def _name(self) -> str:
+        position, name = self._position(), self._identifier(reserved_too=False)
+        if len(name.encode()) > _MAX_NAME_BYTES or "," in name:
+            detail = f"A name has at most {_MAX_NAME_BYTES} bytes, and no comma."
+            raise PgError(SqlState.INVALID_NAME, "invalid cache name", detail=detail, position=position)
+        return name
+
+    def _identifier(self, *, reserved_too: bool) -> str:
+        text = self._peek()
+        token = self._tokens[self._at] if text else pg.ScanToken()
+        is_keyword = token.keyword_kind != pg.NO_KEYWORD and (reserved_too or token.keyword_kind != pg.RESERVED_KEYWORD)
+        if token.token != pg.IDENT and not is_keyword:
+            raise self._syntax_error()
+        self._at += 1
+        return self._text(self._at - 1, self._at)[1:-1].replace('""', '"') if text.startswith('"') else text
+
+    def _opens(self, verb: Verb, *words: str) -> bool:
+        if opens := self._accept(*words):
+            self._verb = verb
+        return opens
+
+    def _accept(self, *words: str) -> bool:
+        found = all(self._peek(ahead) == word for ahead, word in enumerate(words))
+        self._at += len(words) * found
+        return found
+
+    def _expect(self, *words: str) -> None:
+        if not all(map(self._accept, words)):
+            raise self._syntax_error()
+
+    def _peek(self, ahead: int = 0) -> str:
+        """Folded as PostgreSQL folds: ASCII only."""
+        tokens = self._tokens[self._at + ahead : self._at + ahead + 1]
+        return self._sql[tokens[0].start : tokens[0].end].lower().decode() if tokens else ""
+
+    def _text(self, first: int, end: int) -> str:
+        return self._sql[self._tokens[first].start : self._tokens[end - 1].end].decode()
+
+    def _position(self) -> int:
+        start = self._tokens[self._at].start if self._peek() else len(self._sql)
+        return len(self._sql[:start].decode()) + 1
+
+    def _syntax_error(self) -> PgError:
+        where = f'at or near "{self._text(self._at, self._at + 1)}"' if self._peek() else "at end of input"
+        hint = f"The syntax is {self._verb.value[0]}." if self._verb else "SHOW CACHE HELP lists the commands."
+        return PgError(SqlState.SYNTAX_ERROR, f"syntax error {where}", hint=hint, position=self._position())
+
+    def _unsupported(self, what: str, detail: str) -> PgError:
+        return PgError(
+            SqlState.FEATURE_NOT_SUPPORTED,
+            f"{what} is not supported",
+            detail=detail,
+            hint="Leave the clause out.",
+            position=self._position(),
+        )

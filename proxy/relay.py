@@ -1,0 +1,137 @@
+"""The server's side of a session: its messages go to the client untouched, unless they answer ours."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from pgwire.backend import IDLE
+from pgwire.batch import OURS, Batch, Reply
+from pgwire.errors import PgError, SqlState
+from pgwire.framing import CONTINUED, Piece, Splitter
+from pgwire.frontend import FLUSH, Execute
+from pgwire.pipeline import Pipeline
+from proxy.endpoint import Endpoint
+
+# Sees each reply to one of the client's requests on its way, and may return other bytes to send instead.
+Watcher = Callable[[Piece], bytes | None]
+
+# These shape how a statement's text is read. A prepared statement keeps the reading it got at Parse.
+_READING_SETTINGS = {
+    b"TimeZone",
+    b"DateStyle",
+    b"IntervalStyle",
+    b"client_encoding",
+    b"standard_conforming_strings",
+}
+
+
+class Relay:
+    def __init__(self, client: Endpoint, server: Endpoint) -> None:
+        self.client, self.server = client, server
+        self.pipeline: Pipeline[Reply | Watcher] = Pipeline()
+        self.settings: dict[bytes, bytes] = {}  # As the server reports them.
+        self.readings = 0  # Counts changes to the reading settings.
+        self.cancel_key: bytes | None = None
+        self._splitter = Splitter(bulk=b"D")
+        self._outbox: list[bytes] = []
+        self._sink: Reply | Watcher | None = None
+        self._drained: asyncio.Future[None] | None = None
+        self._cancelled = False
+        self._cancellable: asyncio.Task[object] | None = None
+
+    @property
+    def in_transaction(self) -> bool:
+        return self.pipeline.status != IDLE
+
+    @property
+    def reads_sql_as_we_do(self) -> bool:
+        """With SQL_ASCII nothing is converted, so the client speaks the server's encoding."""
+        encoding = self.settings.get(b"client_encoding")
+        spoken = self.settings.get(b"server_encoding") if encoding == b"SQL_ASCII" else encoding
+        return spoken in (b"UTF8", b"SQL_ASCII") and self.settings.get(b"standard_conforming_strings") == b"on"
+
+    def forward(self, message: bytes, note: Reply | Watcher | None = None, *, continued: bool = False) -> None:
+        """Queue one message for the server, until `flush`."""
+        if not continued:
+            self.pipeline.sent(message[:1], note)
+        self._outbox.append(message)
+
+    def flush(self) -> None:
+        self.server.write(b"".join(self._outbox))
+        self._outbox.clear()
+
+    def receive(self, chunk: bytes) -> None:
+        relayed = []
+        for piece in self._splitter.feed(chunk):
+            if piece.tag in (b"S", b"A", b"K"):  # These belong to the session, whatever request is under way.
+                self._sink = None
+                self._note_session_message(piece)
+            elif piece.tag != CONTINUED:
+                self._sink = self.pipeline.received(piece)
+            if self._sink is None:
+                relayed.append(piece.data)
+            elif not isinstance(self._sink, Reply):
+                relayed.append(self._sink(piece) or piece.data)
+            elif piece.tag == b"E" and (error := PgError.decode(piece.body)).severity != "ERROR":
+                relayed.append(error.encode())
+            else:
+                self._sink.add(piece)
+        self.client.write(b"".join(relayed))
+        if self._drained and not self._drained.done() and (self.pipeline.drained or self.pipeline.lost):
+            self._drained.set_result(None)
+
+    async def drain(self) -> None:
+        """Wait until the server has answered all that it is going to."""
+        if not self.pipeline.drained and not self.pipeline.lost:
+            self._outbox.append(FLUSH)
+            self.flush()
+            self._drained = asyncio.get_running_loop().create_future()
+            await self._drained
+
+    async def exchange(self, batch: Batch) -> None:
+        for message, reply in batch.requests:
+            self.forward(message, reply)
+        await self.drain()
+
+    async def fail(self, error: PgError) -> None:
+        """Send an error of ours, and put the server where its own would have: aborted, waiting for a Sync."""
+        batch = Batch()
+        batch.add(Execute(OURS + b"_aborts_this_statement").encode())
+        await self.exchange(batch)
+        self.tell(error)
+
+    def tell(self, notice: PgError) -> None:
+        self.client.write(notice.encode())
+
+    def begin_statement(self) -> None:
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        if self._cancellable and not self._cancelled:
+            self._cancellable.cancel()
+        self._cancelled = True
+
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled:
+            raise PgError(SqlState.QUERY_CANCELED, "canceling statement due to user request")
+
+    @asynccontextmanager
+    async def cancellable(self) -> AsyncIterator[None]:
+        self.raise_if_cancelled()
+        task = self._cancellable = asyncio.current_task()
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self._cancelled and task and task.uncancel() == 0:
+                self.raise_if_cancelled()
+            raise
+        finally:
+            self._cancellable = None
+
+    def _note_session_message(self, piece: Piece) -> None:
+        if piece.tag == b"K":
+            self.cancel_key = piece.body
+        elif piece.tag == b"S":
+            name, value, *_ = piece.body.split(b"\0")
+            self.readings += name in _READING_SETTINGS
+            self.settings[name] = value
