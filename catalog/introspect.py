@@ -201,5 +201,6 @@ def _column_type(attribute: asyncpg.Record, types: dict[int, asyncpg.Record]) ->
         collation,
         carrier,
         portable=not attribute["virtual"] and (carrier is not None or not unfaithful),
+        domain=attribute["atttypid"] if attribute["atttypid"] != oid else 0,
         version="".join(part["layout"] for part in parts),
     )

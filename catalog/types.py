@@ -41,6 +41,7 @@ class Type:
     collation: Collation | None = None
     carrier: str | None = None  # The type to travel as, where this one's own text is not faithful.
     portable: bool = True  # False if its text depends on more than the value, and no carrier helps.
+    domain: int = 0  # The OID of the domain that it stands for, if any.
     version: str = ""  # Changes when stored values would print differently, as after renaming a label.
 
     @property

@@ -220,8 +220,12 @@ def _merged_column(join_type: int, left: Expr, right: Expr) -> Expr:
         return coalesced
     if not (isinstance(kept, Ref) and kept.type and isinstance(other, Ref) and other.type):
         raise unsupported("USING on a computed column")
-    if kept.type == other.type:
-        return kept
+    if (kept.type.oid, kept.type.domain) == (other.type.oid, other.type.domain):
+        if kept.type.typmod == other.type.typmod:
+            return kept
+        # The result has no length or scale, and an inner join prefers the side that has none either.
+        chosen = other if join_type == pg.JOIN_INNER and other.type.typmod == -1 else kept
+        return replace(chosen, type=replace(chosen.type or kept.type, typmod=-1))
     if kept.type.kind is other.type.kind is Kind.INTEGER:
         if INTEGER_MAX[kept.type.oid] > INTEGER_MAX[other.type.oid]:
             return kept

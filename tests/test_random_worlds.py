@@ -19,7 +19,7 @@ QUERIES_PER_WORLD = 50
 
 # A proxy that relayed everything would pass every comparison. Many queries are near misses by design,
 # so the share cannot approach 1, and it varies too much between worlds to be judged on a few.
-MIN_CACHED_SHARE = 0.3
+MIN_CACHED_SHARE = 0.55
 MIN_WORLDS_FOR_SHARE = 20
 
 
