@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from accelerator import routing
 from accelerator.detour import ClientConnection, Detour
 from accelerator.execution import Execution
+from accelerator.head_start import HeadStart
 from accelerator.planner import Parsed, Planner
 from accelerator.probe import Mode, Request, probe
 from pgwire.errors import PgError
@@ -38,10 +39,11 @@ class Accelerator:
     async def answer(self, client: ClientConnection, request: Request) -> Answer:
         """Raises Refusal if the original is to be sent, and PgError if the statement has failed for good."""
         parsed = await self._planner.parse(request.sql)
-        async with _detour(client) as detour:
-            execution = await self._prepare(detour, request, parsed, explaining=False)
-            reduced = await execution.reduce()
-            rows = await execution.finish([column for _, columns in reduced for column in columns])
+        with HeadStart(self.store.engine, parsed.guess) as head_start:
+            async with _detour(client) as detour:
+                execution = await self._prepare(detour, request, parsed, explaining=False)
+                reduced = await execution.reduce(head_start)
+                rows = await execution.finish([column for _, columns in reduced for column in columns])
         detour.raise_if_interrupted()
         plan = execution.planned.plan
         for wide in plan.caches:
@@ -52,10 +54,11 @@ class Accelerator:
         """Everything but the finish is really done, so this says what would happen, to one who may run it."""
         try:
             parsed = await self._planner.parse(sql)
-            async with _detour(client) as detour:
-                execution = await self._prepare(detour, Request(sql), parsed, explaining=True)
-                reduced = await execution.reduce()
-                await detour.send(last=True)
+            with HeadStart(self.store.engine, parsed.guess) as head_start:
+                async with _detour(client) as detour:
+                    execution = await self._prepare(detour, Request(sql), parsed, explaining=True)
+                    reduced = await execution.reduce(head_start)
+                    await detour.send(last=True)
         except Refusal as refusal:
             if refusal.reason is Reason.ERROR and isinstance(refusal.__cause__, PgError):
                 raise refusal.__cause__ from None

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from accelerator.detour import Detour
+from accelerator.head_start import HeadStart
 from accelerator.planner import Planned
 from accelerator.probe import Probe, Request
 from accelerator.routing import too_many_rows
@@ -34,7 +35,7 @@ class Execution:
     copies: list[Copy]
     max_rows: int
 
-    async def reduce(self) -> list[tuple[EngineQuery, Columns]]:
+    async def reduce(self, head_start: HeadStart) -> list[tuple[EngineQuery, Columns]]:
         if self.planned.exceeds_rows >= self.max_rows:
             raise too_many_rows(self.max_rows)
         results, allowance = [], self.max_rows
@@ -42,7 +43,7 @@ class Execution:
             for reduction in self.planned.plan.reductions:
                 query = await self._narrowed(reduction)
                 async with self.detour.interruptible():
-                    columns = await self.store.engine.fetch(query, allowance)
+                    columns = await head_start.fetch(query, allowance)
                 allowance -= len(columns[0])
                 results.append((query, columns))
         except ResultTooLarge as error:

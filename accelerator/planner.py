@@ -1,9 +1,10 @@
 """From a probed statement to a plan: the rewriter's stages, with PostgreSQL asked in between."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from accelerator.detour import Detour
+from accelerator.head_start import Guess
 from accelerator.memo import Memo
 from accelerator.probe import Probe, Request
 from catalog.routines import Routine
@@ -32,6 +33,7 @@ class Parsed:
     statement: Statement
     cost: float = 0
     cost_expires: float = 0
+    guess: Guess = field(default_factory=Guess)
     routines: tuple[tuple[Snapshot, tuple[str, ...]] | None, tuple[Routine, ...]] = None, ()
 
     @property
@@ -55,6 +57,7 @@ class _Analysed:
     needs: Needs
     constants_sql: bytes
     types_sql: bytes
+    reads_sql: tuple[bytes, ...]
 
 
 class Planner:
@@ -117,12 +120,15 @@ def _analyse(statement: Statement, tables: dict[str, Table], routines: tuple[Rou
     check_routines(statement, routines)
     bound = bind(statement, tables, frozenset(routine.name for routine in routines if routine.aggregate))
     wanted = needs(bound.query)
-    return _Analysed(bound, wanted, render(wanted.constants).encode(), render(wanted.types).encode())
+    constants, types, *reads = (render(each).encode() for each in (wanted.constants, wanted.types, *wanted.reads))
+    return _Analysed(bound, wanted, constants, types, tuple(reads))
 
 
 async def _ask(detour: Detour, request: Request, analysed: _Analysed, parameter_types: tuple[int, ...]) -> Answers:
     constants, typed = analysed.needs.constants.outputs, analysed.needs.types.outputs
-    if not constants and not typed:
+    for sql in analysed.reads_sql:
+        detour.next_batch.run(sql)
+    if not constants and not typed and not analysed.reads_sql:
         return Answers(parameter_types=parameter_types)
     values = Bind(formats=request.bind.formats, values=request.bind.values, result_formats=(BINARY,))
     description, rows = detour.next_batch.query(analysed.constants_sql, parameter_types, values)

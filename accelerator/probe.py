@@ -36,7 +36,12 @@ _SETTINGS = (
     *_REQUIRED,
     *_CHEAP_PLANNING,
 )
-_SET_PLANNING = (
+_SETTINGS_SQL = (
+    "SELECT "
+    + ", ".join(f"pg_catalog.current_setting('{name}', true)" for name in _SETTINGS)
+    + "".join(f", pg_catalog.set_config('{name}', '{value}', true)" for name, value in _CHEAP_PLANNING.items())
+).encode()
+_RESTORE_SQL = (
     "SELECT " + ", ".join(f"pg_catalog.set_config('{name}', ${n}, true)" for n, name in enumerate(_CHEAP_PLANNING, 1))
 ).encode()
 _SECONDS = {"": 0.001, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
@@ -95,7 +100,6 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
             Bind(formats=bind.formats, values=bind.values),
         )
     settings_reply = batch.run(_SETTINGS_SQL)
-    batch.run(_SET_PLANNING, bind=Bind(values=tuple(value.encode() for value in _CHEAP_PLANNING.values())))
     batch.add(Parse(OURS, request.sql, request.types).encode())
     own = batch.add(describe(STATEMENT, OURS))
     batch.add(Bind(OURS, OURS, bind.formats, bind.values, bind.result_formats).encode())
@@ -114,8 +118,8 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
         await detour.send()
     finally:
         if settings_reply.pieces and not settings_reply.error:
-            values = settings_reply.rows[0]
-            detour.next_batch.run(_SET_PLANNING, bind=Bind(values=values[-len(_CHEAP_PLANNING) :]))
+            values = settings_reply.rows[0][: len(_SETTINGS)]
+            detour.next_batch.run(_RESTORE_SQL, bind=Bind(values=values[-len(_CHEAP_PLANNING) :]))
 
     settings = {name: (value or b"").decode(errors="replace") for name, value in zip(_SETTINGS, values, strict=True)}
     snapshot, wrote, schemas, replaced, *relations = (value or b"" for value in facts_reply.rows[0])
@@ -147,9 +151,6 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
         own.parameter_types,
         json.loads(explained.rows[0][0] or b"")[0]["Plan"]["Total Cost"] if explained else None,
     )
-
-
-_SETTINGS_SQL = ("SELECT " + ", ".join(f"pg_catalog.current_setting('{name}', true)" for name in _SETTINGS)).encode()
 
 
 @lru_cache

@@ -44,6 +44,7 @@ COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")
 class Needs:
     constants: Select  # To be run, for binary results.
     types: Select  # To be described only.
+    reads: tuple[Select, ...]  # To be run: they return nothing, but PostgreSQL checks privileges.
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,11 @@ def needs(query: Query) -> Needs:
     )
     tables: list[Relation] = [scans[id_] for id_ in sorted({ref.relation for ref in refs(*summed)})]
     source = reduce(lambda left, right: Join(JoinKind.INNER, left, right), tables) if tables else None
-    return Needs(Select(tuple(constants)), Select(tuple(summed), source))
+    # PostgreSQL does not check a subquery that it optimises away, and the engine would still run it.
+    columns = sorted(refs(query), key=lambda ref: ref.name)
+    nested = sum(isinstance(node, Select) for node in nodes) > 1
+    reads = (Select(tuple(c for c in columns if c.relation == id_), scan, (FALSE,)) for id_, scan in scans.items())
+    return Needs(Select(tuple(constants)), Select(tuple(summed), source), tuple(reads) if nested else ())
 
 
 def is_row_local(expr: Node) -> bool:

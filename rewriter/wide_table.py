@@ -79,7 +79,9 @@ class WideTable:
     rows: int
 
     def matched(self, role: int) -> tuple[Scalar, ...]:
-        return (self.flags[role],) if role in self.flags else ()
+        """The test of whether the role matched; none if it did in every row."""
+        always = role not in self.flags or not any(self.census[each].unmatched for each in self.shape.ancestry(role))
+        return () if always else (self.flags[role],)
 
     def value(self, column: Ref, *, matched: bool = False) -> Scalar | None:
         """The column in the engine, or None if the cache lacks it. `matched`: only where its role did."""

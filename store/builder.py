@@ -84,6 +84,9 @@ class Builder:
             for (name,) in await self._engine.execute("SHOW TABLES"):
                 if name not in kept:
                     await self._engine.execute(f"DROP TABLE {name}")
+            for (name,) in await self._engine.execute("SELECT type_name FROM duckdb_types() WHERE NOT internal"):
+                if name.rpartition("_")[0] not in kept:  # A dictionary, named after its wide table.
+                    await self._engine.execute(f"DROP TYPE {name}")
 
     async def _build(self, definition: Definition, report: Report) -> Copy:
         # The transaction ends with the copying: it holds back VACUUM and DDL, and joining needs neither.

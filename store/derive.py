@@ -13,7 +13,8 @@ from rewriter.scalars import BOOLEAN, SCALE, Form, Stored
 from rewriter.tree import Ref, refs
 from rewriter.wide_table import Census, Shape, WideTable
 from store.blueprint import Blueprint
-from store.dialect import scalar_sql, to_text
+from store.dialect import key_sql, scalar_sql, to_text
+from store.dictionary import MAX_VALUE_LENGTH, MAX_VALUES, Coded, Dictionary
 from store.engine import Engine
 from store.mirror import Mirror
 
@@ -28,14 +29,20 @@ async def derive(
 ) -> tuple[WideTable, list[str]]:
     """The wide table, and a note for each condition that could not narrow it. `mirrors` are by OID."""
     shape = blueprint.shape
-    joins = _Joins(shape, mirrors, engine.capabilities.decimal_digits)
+    joins = _Joins(shape, mirrors, engine.capabilities.decimal_digits, {})
+    for number, column in enumerate(shape.columns):
+        if dictionary := await _dictionary(engine, joins, column, f"{table}_{number}"):
+            joins.dictionaries[column] = dictionary
     outputs = _Outputs()
     stored: dict[Ref, Stored] = {}
     for column in shape.columns:
         label, form = shape.describe(column), joins.form(column)
         if form.shown_scale:
             form = replace(form, shown_scale=outputs.add(f"{label}_scale", f"{joins.column(column)}_scale", SCALE))
-        stored[column] = outputs.add(label, joins.column(column), form)
+        if dictionary := joins.dictionaries.get(column):
+            stored[column] = Coded(outputs.add(label, f"{joins.column(column)}_code", form).name, form, dictionary)
+        else:
+            stored[column] = outputs.add(label, joins.column(column), form)
     flags = {
         index: outputs.add(f"{role.name}_matched", joins.matched(index), BOOLEAN)
         for index, role in enumerate(shape.roles)
@@ -54,7 +61,7 @@ async def derive(
         if term is None
     ]
     where = f" WHERE {' AND '.join(map(scalar_sql, terms))}" if terms else ""
-    order = ", ".join(scalar_sql(stored[column]) for column in shape.cluster_by)
+    order = ", ".join(key_sql(stored[column]) for column in shape.cluster_by)
     ((rows,),) = await engine.execute(
         f"CREATE TABLE {table} AS FROM (SELECT {outputs.sql} FROM {joins.sql(as_defined=True)}){where}"
         + (f" ORDER BY {order}" if order else "")
@@ -87,21 +94,31 @@ class _Joins:
     shape: Shape
     mirrors: Mapping[int, Mirror]
     max_digits: int
+    dictionaries: dict[Ref, Dictionary]
 
     def mirror(self, role: int) -> Mirror:
         return self.mirrors[self.shape.roles[role].table.oid]
 
+    def source(self, column: Ref) -> Stored:
+        return self.mirror(column.relation).stored[column.name]
+
     def form(self, column: Ref) -> Form:
-        return self.mirror(column.relation).stored[column.name].form
+        return self.source(column).form
 
     def column(self, column: Ref) -> str:
-        return f"r{column.relation}.{self.mirror(column.relation).stored[column.name].name}"
+        return f"r{column.relation}.{self.source(column).name}"
 
     def matched(self, role: int) -> str:
         return f"r{role}.present IS NOT NULL"
 
     def table(self, role: int) -> str:
-        return f"{self.mirror(role).name} r{role}"
+        """Values are coded before the join, once for each of the role's own rows."""
+        codes = "".join(
+            f", {self.column(column)}::{dictionary.type_name} AS {self.source(column).name}_code"
+            for column, dictionary in self.dictionaries.items()
+            if column.relation == role
+        )
+        return f"(SELECT *{codes} FROM {self.mirror(role).name} r{role}) r{role}"
 
     def on(self, role: int) -> str:
         link = self.shape.roles[role].link
@@ -129,6 +146,24 @@ class _Joins:
         if kind is not Kind.NUMERIC:
             return text
         return rf"regexp_replace(regexp_replace({text}, '\.0*$|(\.\d*[1-9])0+$', '\1'), '^(-?)0+', '\1')"
+
+
+async def _dictionary(engine: Engine, joins: _Joins, column: Ref, type_name: str) -> Dictionary | None:
+    mirror, value = joins.mirror(column.relation), joins.column(column)
+    is_text = joins.form(column).kind in (Kind.TEXT, Kind.CHAR, Kind.ENUM)
+    if not is_text or not 0 < mirror.distinct[column.name] <= MAX_VALUES:
+        return None
+    rows = f"FROM {mirror.name} r{column.relation} WHERE {value} IS NOT NULL"
+    ((longest,),) = await engine.execute(f"SELECT max(length({value})) {rows}")
+    if longest > MAX_VALUE_LENGTH:
+        return None
+    clustering = [joins.column(each) for each in joins.shape.cluster_by if each.relation == column.relation]
+    order = ", ".join([*(f"min({each})" for each in clustering), value])
+    ((values,),) = await engine.execute(
+        f"CREATE TYPE {type_name} AS ENUM (SELECT {value} {rows} GROUP BY {value} ORDER BY {order});"
+        f"SELECT enum_range(NULL::{type_name})"
+    )
+    return Dictionary(type_name, tuple(values))
 
 
 async def _census(engine: Engine, joins: _Joins, blueprint: Blueprint, index: int) -> Census:

@@ -1,13 +1,15 @@
 """Engine queries in DuckDB's SQL. Every name here is pgwide's own, and every user's text is a literal."""
 
 import math
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from decimal import Decimal
 
 from catalog.tables import quote_identifier
 from catalog.types import FLOAT4, INT2, INT4, Kind
 from rewriter.render import quote_literal
-from rewriter.scalars import Capabilities, EngineQuery, Form, Measure, OneOf, Op, Scalar, Stored, Value
+from rewriter.scalars import Capabilities, EngineQuery, Form, Measure, OneOf, Op, Scalar, Stored, Value, all_of
+from store.dictionary import Coded, passing_codes
 
 CAPABILITIES = Capabilities(frozenset(Op), decimal_digits=38)
 
@@ -54,19 +56,28 @@ _AGGREGATES = {
 }
 
 
-def query_sql(query: EngineQuery, limit: int | None = None) -> str:
+def query_sql(query: EngineQuery) -> str:
     outputs = ", ".join(to_text(_output(output), output.form) for output in query.outputs)
     sql = f"SELECT {outputs} FROM {quote_identifier(query.table)}"
     if query.filter:
-        sql += " WHERE " + " AND ".join(map(scalar_sql, query.filter))
+        sql += " WHERE " + _conjunction(query.filter)
     if query.grouped:
-        keys = dict.fromkeys(scalar_sql(output) for output in query.outputs if not isinstance(output, Measure))
+        keys = dict.fromkeys(key_sql(output) for output in query.outputs if not isinstance(output, Measure))
         sql += f" GROUP BY {', '.join(keys)}" if keys else " HAVING count(*) > 0"
-    return sql if limit is None else f"{sql} LIMIT {limit}"
+    return sql
+
+
+def key_sql(scalar: Scalar) -> str:
+    """Something that groups and sorts as the value does."""
+    return quote_identifier(scalar.name) if isinstance(scalar, Stored) else scalar_sql(scalar)
 
 
 def scalar_sql(scalar: Scalar) -> str:
+    if passing := passing_codes(scalar):
+        return _has_code(*passing)
     match scalar:
+        case Coded(name):
+            return f"{quote_identifier(name)}::VARCHAR"
         case Stored(name):
             return quote_identifier(name)
         case Value():
@@ -131,6 +142,26 @@ def _value(constant: Value) -> str:
             value = "infinity" if value == math.inf else "-infinity"
     text = quote_literal(f"{value:f}" if isinstance(value, Decimal) else str(value))
     return text if type_sql(form) == "VARCHAR" else f"{text}::{type_sql(form)}"
+
+
+def _conjunction(terms: Iterable[Scalar]) -> str:
+    """The tests of one coded column are taken together: apart, each may span nearly all the codes."""
+    by_column: dict[Scalar, list[Scalar]] = {}
+    for term in terms:
+        passing = passing_codes(term)
+        by_column.setdefault(passing[0] if passing else term, []).append(term)
+    return " AND ".join(scalar_sql(all_of(tuple(together))) for together in by_column.values())
+
+
+def _has_code(column: Coded, codes: set[int]) -> str:
+    name, dictionary = key_sql(column), column.dictionary
+    if not codes:
+        return f"({name} <> {name})"
+    values = [f"{quote_literal(dictionary.values[code])}::{dictionary.type_name}" for code in sorted(codes)]
+    if len(codes) == 1:
+        return f"({name} = {values[0]})"
+    has_gaps = len(codes) <= max(codes) - min(codes)
+    return f"({name} BETWEEN {values[0]} AND {values[-1]}" + f" AND {name} IN ({', '.join(values)})" * has_gaps + ")"
 
 
 def _one_of(test: OneOf) -> str:

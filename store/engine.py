@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +20,8 @@ Columns = list[tuple[str | None, ...]]
 
 MAX_RESULT_CHARACTERS = 16 << 20
 _QUERY_THREADS = 4
-_ROW_GROUP_SIZE = 30_720  # A quarter of the default: a filter on clustered columns skips finer.
+_KEPT_STATEMENTS = 256  # Parsing is a tenth of a short query.
+_ROW_GROUP_SIZE = 16_384  # Far below the default: a filter on clustered columns skips finer.
 
 
 class EngineError(Exception):
@@ -54,6 +56,7 @@ class Engine:
             "SET enable_external_access = false; SET lock_configuration = true"
         )
         self._idle: list[duckdb.DuckDBPyConnection] = []
+        self._statement = lru_cache(_KEPT_STATEMENTS)(self._parse)
         # Loading has a thread of its own, so it never waits behind queries, nor they behind it.
         self._readers = ThreadPoolExecutor(_QUERY_THREADS, "engine-query")
         self._writer = ThreadPoolExecutor(1, "engine-load")
@@ -69,7 +72,7 @@ class Engine:
 
     async def fetch(self, query: EngineQuery, max_rows: int) -> Columns:
         def run(connection: duckdb.DuckDBPyConnection) -> Columns:
-            connection.execute(query_sql(query, max_rows + 1))
+            connection.execute(self._statement(query, max_rows + 1))
             rows: list[tuple[str | None, ...]] = []
             size = 0
             while batch := connection.fetchmany(1024):
@@ -120,6 +123,10 @@ class Engine:
                 await asyncio.wait([result], timeout=0.05)
             result.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._idle += running
+
+    def _parse(self, query: EngineQuery, limit: int) -> duckdb.Statement:
+        with self._database.cursor() as connection:
+            return connection.extract_statements(f"{query_sql(query)} LIMIT {limit}")[0]
 
     def _connection(self) -> duckdb.DuckDBPyConnection:
         try:

@@ -1,0 +1,58 @@
+"""Text columns with few values, held as small integers.
+
+The engine then groups and sorts integers, and a test of such a column becomes a range of codes, by
+which whole row groups can be skipped. Codes follow the clustering: in a table clustered by region,
+the cities of a region have adjacent codes, so a filter on a city skips the other regions too.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rewriter.scalars import OneOf, Op, Operation, Scalar, Stored, Value
+
+MAX_VALUES = 5_000
+MAX_VALUE_LENGTH = 200
+
+# Python orders strings by code point, which is the bytewise order of UTF-8.
+_TESTS: dict[Op, Callable[[str, str], bool]] = {
+    Op.EQUAL: operator.eq,
+    Op.NOT_EQUAL: operator.ne,
+    Op.LESS: operator.lt,
+    Op.LESS_OR_EQUAL: operator.le,
+    Op.GREATER: operator.gt,
+    Op.GREATER_OR_EQUAL: operator.ge,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Dictionary:
+    type_name: str  # Of the engine's ENUM.
+    values: tuple[str, ...]  # A value's code is its index.
+
+
+@dataclass(frozen=True, slots=True)
+class Coded(Stored):
+    dictionary: Dictionary = field(compare=False)
+
+
+def passing_codes(test: Scalar) -> tuple[Coded, set[int]] | None:
+    """The codes for which the test is true, if it is false for all others and NULL for NULL."""
+    match test:
+        case OneOf(Coded() as column, texts) if None not in texts:
+            return column, _codes(column, set(texts).__contains__)
+        case Operation(Op.IN, (Coded() as column, *items)):
+            wanted = {item.value if isinstance(item, Value) else None for item in items}
+            return None if None in wanted else (column, _codes(column, wanted.__contains__))
+        case Operation(op, (Coded() as column, Value(str() as text))) if op in _TESTS:
+            return column, _codes(column, lambda value: _TESTS[op](value, text))
+        case Operation(Op.AND | Op.OR as op, args):
+            parts = [part for part in map(passing_codes, args) if part]
+            if len(parts) == len(args) and len({column for column, _ in parts}) == 1:
+                combine = set.intersection if op is Op.AND else set.union
+                return parts[0][0], combine(*(codes for _, codes in parts))
+    return None
+
+
+def _codes(column: Coded, test: Callable[[str], bool]) -> set[int]:
+    return {code for code, value in enumerate(column.dictionary.values) if test(value)}
