@@ -1,7 +1,7 @@
 """Carrying out a plan: lookups in PostgreSQL, reductions in the engine, the finish in PostgreSQL."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from accelerator.detour import Detour
@@ -93,7 +93,7 @@ class Execution:
             self.detour.next_batch.run(
                 lookup.sql.encode(),
                 self.probe.parameter_types,
-                self._with_arrays([map(str, range(len(values))), values]),
+                self._with_arrays([list(map(str, range(len(values)))), values]),
             )
             for lookup, values in zip(reduction.lookups, dictionaries, strict=True)
         ]
@@ -104,7 +104,7 @@ class Execution:
         )
         return replace(reduction.query, filter=(*reduction.query.filter, *passed))
 
-    def _with_arrays(self, columns: Iterable[Iterable[str | None]]) -> Bind:
+    def _with_arrays(self, columns: Iterable[Sequence[str | None]]) -> Bind:
         own, arrays = self.request.bind, tuple(map(array_literal, columns))
         formats = each_format(own.formats, len(own.values)) + (TEXT,) * len(arrays)
         return Bind(formats=formats, values=own.values + arrays)

@@ -4,7 +4,6 @@ A statement that came to the same engine query twice running will likely do so a
 is used only if the probe passes and the plan then asks for exactly that query, on that very copy.
 """
 
-import asyncio
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,7 +22,7 @@ class HeadStart:
         self._engine, self._guess = engine, guess
         self._expected = guess.request
         self._asked: tuple[EngineQuery, int] | None = None
-        self._early = asyncio.create_task(engine.fetch(*guess.request)) if guess.request and guess.repeated else None
+        self._early = engine.fetch(*guess.request) if guess.request and guess.repeated else None
 
     def __enter__(self) -> Self:
         return self
@@ -36,12 +35,11 @@ class HeadStart:
     async def fetch(self, query: EngineQuery, max_rows: int) -> Columns:
         self._asked = self._asked or (query, max_rows)
         if self._early and self._expected == (query, max_rows):
-            return await self._early
+            return await self._early.result()
         self._discard()
-        return await self._engine.fetch(query, max_rows)
+        return await self._engine.fetch(query, max_rows).result()
 
     def _discard(self) -> None:
-        if early := self._early:
-            self._early = None
-            early.cancel()
-            early.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if self._early:
+            self._early.stop()
+        self._early = None

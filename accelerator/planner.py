@@ -18,6 +18,7 @@ from rewriter.plan import Plan, plan
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
 from rewriter.routines import check_routines
+from rewriter.tree import Call, Cast, Expr, Parameter, walk
 from store.builder import Copy
 from store.store import Store
 from store.upstream import Snapshot
@@ -51,13 +52,14 @@ class Planned:
     exceeds_rows: int = -1  # It has been seen to give more partial rows than this.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class _Analysed:
     bound: Bound
     needs: Needs
     constants_sql: bytes
     types_sql: bytes
     reads_sql: tuple[bytes, ...]
+    types: dict[Expr, int] | None = None  # Kept if the tables alone decide them.
 
 
 class Planner:
@@ -125,18 +127,26 @@ def _analyse(statement: Statement, tables: dict[str, Table], routines: tuple[Rou
 
 
 async def _ask(detour: Detour, request: Request, analysed: _Analysed, parameter_types: tuple[int, ...]) -> Answers:
-    constants, typed = analysed.needs.constants.outputs, analysed.needs.types.outputs
+    batch, wanted = detour.next_batch, analysed.needs
+    queued = len(batch.requests)
     for sql in analysed.reads_sql:
-        detour.next_batch.run(sql)
-    if not constants and not typed and not analysed.reads_sql:
-        return Answers(parameter_types=parameter_types)
-    values = Bind(formats=request.bind.formats, values=request.bind.values, result_formats=(BINARY,))
-    description, rows = detour.next_batch.query(analysed.constants_sql, parameter_types, values)
-    types = detour.next_batch.describe(analysed.types_sql, parameter_types)
-    await detour.send()
-    evaluated = (Constant(field.type_oid, data) for field, data in zip(description.fields, rows.rows[0], strict=True))
-    return Answers(
-        dict(zip(constants, evaluated, strict=True)),
-        {expr: field.type_oid for expr, field in zip(typed, types.fields, strict=True)},
-        parameter_types,
-    )
+        batch.run(sql)
+    evaluated = described = None
+    if wanted.constants.outputs:
+        values = Bind(formats=request.bind.formats, values=request.bind.values, result_formats=(BINARY,))
+        evaluated = batch.query(analysed.constants_sql, parameter_types, values)
+    if wanted.types.outputs and analysed.types is None:
+        described = batch.describe(analysed.types_sql, parameter_types)
+    if len(batch.requests) > queued:
+        await detour.send()
+
+    constants, types = {}, analysed.types or {}
+    if evaluated:
+        fields, (row,) = evaluated[0].fields, evaluated[1].rows
+        for expr, column, data in zip(wanted.constants.outputs, fields, row, strict=True):
+            constants[expr] = Constant(column.type_oid, data)
+    if described:
+        types = {expr: column.type_oid for expr, column in zip(wanted.types.outputs, described.fields, strict=True)}
+        if not any(isinstance(node, Parameter | Call | Cast) for node in walk(wanted.types)):
+            analysed.types = types
+    return Answers(constants, types, parameter_types)

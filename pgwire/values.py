@@ -1,7 +1,7 @@
 """Values on the wire: binary ones in, since no session setting shapes them, and array literals out."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
 from decimal import Decimal
 
 from pgwire.framing import Reader
@@ -41,10 +41,16 @@ def decode_array(data: bytes) -> tuple[int, list[bytes | None]]:
     return element_type, elements
 
 
-def array_literal(elements: Iterable[str | None]) -> bytes:
-    """The text form of a one-dimensional array. Every element is quoted, so none can be misread."""
-    quoted = [
-        "NULL" if element is None else '"' + element.replace("\\", "\\\\").replace('"', '\\"') + '"'
-        for element in elements
-    ]
-    return ("{" + ",".join(quoted) + "}").encode()
+def array_literal(elements: Sequence[str | None]) -> bytes:
+    """The text form of a one-dimensional array. Every element is quoted, so none can be misread.
+
+    No text holds a NUL, so it can separate the elements while they are escaped all at once.
+    """
+    if not elements:
+        return b"{}"
+    joined = "\0".join([element or "" for element in elements])
+    escaped = joined.replace("\\", "\\\\").replace('"', '\\"')
+    if None not in elements:
+        return ('{"' + escaped.replace("\0", '","') + '"}').encode()
+    pairs = zip(elements, escaped.split("\0"), strict=True)
+    return ("{" + ",".join("NULL" if element is None else f'"{text}"' for element, text in pairs) + "}").encode()

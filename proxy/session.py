@@ -13,8 +13,8 @@ from typing import Any
 
 from accelerator.accelerator import Accelerator, Answer, postgres_route
 from accelerator.probe import Request
-from pgwire.backend import FAILED, row_description
-from pgwire.batch import Batch
+from pgwire.backend import FAILED, ready_for_query, row_description
+from pgwire.batch import Batch, Reply
 from pgwire.errors import PgError
 from pgwire.framing import CONTINUED, Piece, ProtocolError, Splitter, frame
 from pgwire.frontend import PORTAL, STATEMENT, SYNC, Bind, Execute, Parse, close, describe
@@ -234,9 +234,7 @@ class Session:
         if outcome is None:
             self.relay.forward(query.data)
             return
-        if isinstance(outcome, Answer):
-            self.relay.client.write(outcome.description + outcome.rows)
-        self._end_query()
+        self._end_query(outcome.description + outcome.rows if isinstance(outcome, Answer) else b"")
 
     async def _answer_portal(self, prepared: Prepared, bind: Bind, pieces: list[Piece]) -> None:
         parse, max_rows = prepared.parse, Execute.decode(pieces[-1].body).max_rows
@@ -290,11 +288,13 @@ class Session:
             await self.relay.fail(error)
             return None
 
-    def _end_query(self) -> None:
-        """A simple query destroys the unnamed statement and portal, and ends like a Sync."""
-        batch = Batch()
-        batch.add(close(STATEMENT, b""))
-        batch.add(close(PORTAL, b""))
-        for message, reply in batch.requests:
-            self.relay.forward(message, reply)
-        self.relay.forward(SYNC)
+    def _end_query(self, answer: bytes = b"") -> None:
+        """A simple query destroys the unnamed statement and portal, and ends like a Sync.
+
+        After an answer there is nothing to commit and the status is known, so the client need not wait.
+        """
+        if answer:
+            self.relay.client.write(answer + ready_for_query(self.relay.pipeline.status))
+        self.relay.forward(close(STATEMENT, b""), Reply())
+        self.relay.forward(close(PORTAL, b""), Reply())
+        self.relay.forward(SYNC, Reply() if answer else None)

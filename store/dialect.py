@@ -134,6 +134,8 @@ def _value(constant: Value) -> str:
     value, form = constant.value, constant.form
     if value is None:
         return f"NULL::{type_sql(form)}"
+    if form.type.oid == INT4.oid and isinstance(value, int) and value >= 0:
+        return str(value)
     if form.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
         if isinstance(value, int):
             moment = _EPOCH + (timedelta(days=value) if form.kind is Kind.DATE else timedelta(microseconds=value))

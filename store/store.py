@@ -141,7 +141,7 @@ class Store:
 
     async def dictionary(self, copy: Copy, column: Stored) -> tuple[str | None, ...]:
         if column.name not in copy.dictionaries:
-            (values,) = await self.engine.fetch(EngineQuery(copy.wide.table, (column,)), _MAX_DICTIONARY)
+            (values,) = await self.engine.fetch(EngineQuery(copy.wide.table, (column,)), _MAX_DICTIONARY).result()
             copy.dictionaries[column.name] = values
         return copy.dictionaries[column.name]
 

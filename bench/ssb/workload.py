@@ -7,7 +7,7 @@ from bench.ssb.queries import QUERIES
 from bench.ssb.schema import KEYS, TABLES
 from bench.workload import Workload
 
-CLUSTER_BY = "d_year, s_region, c_region, p_mfgr"
+CLUSTER_BY = "s_region, d_year, c_region, p_mfgr"
 
 
 def star_schema(scale: float, cluster_by: str = CLUSTER_BY) -> Workload:
