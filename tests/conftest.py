@@ -4,6 +4,7 @@ import pytest
 
 from proxy.demo.postgres import ThrowawayServer
 from tests.support.database import Database
+from tests.support.sales import create_sales
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +18,18 @@ def server():
 def db(server, tmp_path):
     with Database(server, tmp_path / "pgwide") as database:
         yield database
+
+
+@pytest.fixture
+def sales(db):
+    return create_sales(db)
+
+
+@pytest.fixture(scope="module")
+def shared_sales(server, tmp_path_factory):
+    """For tests that leave its tables and its cache as they found them."""
+    with Database(server, tmp_path_factory.mktemp("sales")) as database:
+        yield create_sales(database)
 
 
 @pytest.hookimpl(wrapper=True)

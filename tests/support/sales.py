@@ -1,0 +1,36 @@
+"""A small star with a cache on it, for tests that are about something other than the schema."""
+
+from tests.support.waiting import wait_until
+
+SCHEMA = """
+CREATE TABLE city (city_id int PRIMARY KEY, name text NOT NULL);
+CREATE TABLE sale (sale_id int PRIMARY KEY, city_id int NOT NULL REFERENCES city, amount int, day date);
+CREATE TABLE other (n int);
+INSERT INTO city VALUES (1, 'Oslo'), (2, 'Lima'), (3, 'Évry');
+INSERT INTO sale SELECT i, 1 + i % 3, i % 100, DATE '2024-01-01' + i % 60 FROM generate_series(1, 30000) i;
+ANALYZE city, sale;
+"""
+TOTALS = "SELECT name, sum(amount) FROM sale JOIN city USING (city_id) GROUP BY 1 ORDER BY 1"
+
+
+def create_sales(db):
+    db.direct.must(SCHEMA)
+    db.proxied.must("CREATE CACHE c FOR TABLE sale")
+    return db
+
+
+def states(client):
+    return {name: state for name, state, *_ in client.must("SHOW CACHES").text}
+
+
+def wait_for_route(client, sql, route):
+    def taken():
+        client.must(sql)
+        return client.route() == route
+
+    wait_until(taken)
+
+
+def wait_for_lock_wait(db):
+    waiting = "SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+    wait_until(lambda: db.direct.value(waiting) == "t")

@@ -1,0 +1,69 @@
+"""Forms of SELECT that the binder and the split must keep faithful, or refuse."""
+
+import pytest
+
+NESTED_CASE = "amount"
+NESTED_COALESCE = "amount"
+for _ in range(8):
+    NESTED_CASE = f"CASE {NESTED_CASE} {' '.join(f'WHEN {n} THEN {n + 1}' for n in range(7))} END"
+    NESTED_COALESCE = f"coalesce(coalesce({NESTED_COALESCE}, city_id), 1)"
+
+ANSWERED = [
+    "SELECT city_id AS amount, count(*) FROM sale GROUP BY amount, city_id",
+    "SELECT -city_id AS city_id, count(*) FROM sale GROUP BY 1 ORDER BY city_id LIMIT 1",
+    "SELECT city_id::text, count(*) FROM sale GROUP BY 1 ORDER BY count, city_id OFFSET 1",
+    "SELECT 'x', 5, count(*) FROM sale GROUP BY 1, 2",
+    "SELECT x.b, count(*) FROM sale AS x (a, b) GROUP BY 1",
+    "SELECT j.name, count(*) FROM (sale JOIN city USING (city_id)) AS j GROUP BY 1",
+    "SELECT c.*, count(*) FROM sale JOIN city c USING (city_id) GROUP BY c.city_id",
+    "SELECT CASE amount WHEN 1 THEN 'y' ELSE 'n' END, count(*) FROM sale GROUP BY amount, ROLLUP (amount = 1)",
+    "SELECT sum(CASE city_id WHEN 1 THEN amount WHEN '2' THEN 0.5 END) FROM sale",
+    "SELECT DISTINCT ON (city_id) city_id, amount FROM sale ORDER BY city_id, amount DESC",
+    "SELECT amount / 10, count(*) FROM sale GROUP BY 1 ORDER BY 2 FETCH FIRST 1 ROWS WITH TIES",
+    "SELECT sum(count(*)) OVER (w ROWS 1 PRECEDING EXCLUDE TIES) FROM sale GROUP BY day WINDOW w AS (ORDER BY day)",
+    "SELECT stddev(amount), percentile_disc(0.5) WITHIN GROUP (ORDER BY amount) FROM sale WHERE day = '2024-01-05'",
+    "SELECT (SELECT name FROM city WHERE city.city_id = sale.city_id), count(*) FROM sale GROUP BY city_id",
+    "SELECT count(*) FROM sale WHERE amount = ANY (ARRAY[1, 2]) UNION ALL SELECT count(*) FROM city ORDER BY 1",
+    "WITH t AS (SELECT day, sum(amount) s FROM sale GROUP BY 1) SELECT day FROM t WHERE s = (SELECT max(s) FROM t)",
+    "SELECT count(*) FROM sale WHERE day < now() - interval '1 day 02:00' AND |/ amount + 5 > 3",
+    f"SELECT sum({NESTED_CASE}), sum({NESTED_COALESCE}) FROM sale",
+]
+REFUSED = {
+    "SELECT count(*) FROM sale WHERE random() >= 0": "unsafe_function",
+    "SELECT count(*), generate_series(1, 2) FROM sale": "unsafe_function",
+    "SELECT pg_typeof(amount), count(*) FROM sale GROUP BY 1": "unsafe_function",
+    "SELECT array_agg(amount) FROM sale WHERE sale_id < 99": "order_dependent",
+    "SELECT ARRAY(SELECT sale_id FROM sale WHERE amount = 1)": "order_dependent",
+    "SELECT sale_id, row_number() OVER () FROM sale WHERE amount = 1": "order_dependent",
+    "SELECT sale_id FROM sale LIMIT 3": "order_dependent",
+    "SELECT count(DISTINCT sale) FROM sale": "unsupported_sql",
+    "SELECT count(xmin) FROM sale": "unsupported_sql",
+    "SELECT (SELECT max(sale.amount)) FROM sale": "unsupported_sql",
+    "SELECT 1 FROM sale WINDOW w AS (ORDER BY sum(amount))": "unsupported_sql",
+    "WITH t AS (SELECT sum(amount / 8.0::float8) s FROM sale) SELECT a.s = b.s FROM t a, t b": "unsupported_sql",
+    "SELECT count(*) FROM sale, pg_tables WHERE tablename = 'city'": "unsupported_relation",
+    "SELECT count(*) FROM sale; SELECT 1": "not_a_select",
+    "SELECT " + "+".join(["1"] * 120) + " FROM sale WHERE sale_id = 1": "unsupported_sql",
+}
+
+
+@pytest.mark.parametrize("sql", ANSWERED, ids=lambda sql: sql[:70])
+def test_answered(shared_sales, sql):
+    assert shared_sales.check(sql).error is None
+
+
+@pytest.mark.parametrize("sql", REFUSED, ids=lambda sql: sql[:70])
+def test_refused(shared_sales, sql):
+    assert shared_sales.proxied.must(sql).rows == shared_sales.direct.must(sql).rows
+    assert shared_sales.proxied.route() == f"postgres:{REFUSED[sql]}"
+
+
+def test_text_nested_deep_enough_to_crash_the_parser_never_reaches_it(shared_sales):
+    sql = "SELECT " + "+".join(["1"] * 120_000) + " FROM sale"
+    assert shared_sales.check(sql, route=None).sqlstate == "54001"
+
+
+def test_statements_that_write_or_lock_are_relayed(sales):
+    for sql in ("SELECT * FROM sale WHERE sale_id = 1 FOR UPDATE", "WITH d AS (DELETE FROM other) TABLE sale"):
+        sales.proxied.must(sql)
+        assert sales.proxied.route() == "postgres:not_a_select"
