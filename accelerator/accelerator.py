@@ -10,7 +10,7 @@ from accelerator.detour import ClientConnection, Detour
 from accelerator.execution import Execution
 from accelerator.head_start import HeadStart
 from accelerator.planner import Parsed, Planner
-from accelerator.probe import Mode, Request, probe
+from accelerator.probe import Mode, Request, is_forced, probe
 from pgwire.errors import PgError
 from rewriter.plan import Plan
 from rewriter.refusal import Reason, Refusal
@@ -77,6 +77,8 @@ class Accelerator:
 
     async def _prepare(self, detour: Detour, request: Request, parsed: Parsed, *, explaining: bool) -> Execution:
         store = self.store
+        if not (explaining or parsed.needs_cost) and routing.is_cheap(parsed.cost) and not await is_forced(detour):
+            routing.check_worth_planning(parsed.cost)
         session = await probe(
             detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=parsed.needs_cost
         )

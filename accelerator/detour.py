@@ -5,6 +5,7 @@ the probe took. Inside the client's own transaction, a savepoint contains a fail
 """
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Protocol
@@ -21,6 +22,7 @@ _FINAL = {
     SqlState.DEADLOCK_DETECTED,
     SqlState.SERIALIZATION_FAILURE,
 }
+_SECONDS = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
 
 
 class ClientConnection(Protocol):
@@ -43,11 +45,12 @@ class ClientConnection(Protocol):
 class Detour:
     def __init__(self, client: ClientConnection) -> None:
         self.client = client
-        self.started = asyncio.get_running_loop().time()
-        self.deadline: float | None = None
+        self._started = asyncio.get_running_loop().time()
+        self._deadline: float | None = None
         self.next_batch = Batch()  # Holds what must be undone before anything else runs.
         self._savepoint = client.in_transaction
         self._used = self._failed = False
+        self.next_batch.tidy()  # A cancel can strike between our Parse and its Close.
         if self._savepoint:
             self.next_batch.run(b"SAVEPOINT " + OURS)
 
@@ -84,19 +87,31 @@ class Detour:
                 raise batch.error
         self.raise_if_interrupted()
 
+    def limit_time(self, statement_timeout: str) -> None:
+        self._deadline = deadline(self._started, statement_timeout)
+
     def raise_if_interrupted(self) -> None:
         self.client.raise_if_cancelled()
-        if self.deadline is not None and asyncio.get_running_loop().time() >= self.deadline:
+        if self._deadline is not None and asyncio.get_running_loop().time() >= self._deadline:
             raise _timed_out()
 
-    @asynccontextmanager
-    async def interruptible(self) -> AsyncIterator[None]:
-        """For work outside PostgreSQL, which a cancel request or statement_timeout would not reach."""
-        try:
-            async with self.client.cancellable(), asyncio.timeout_at(self.deadline):
-                yield
-        except TimeoutError as error:
-            raise _timed_out() from error
+    def interruptible(self) -> AbstractAsyncContextManager[None]:
+        return interruptible(self.client, self._deadline)
+
+
+def deadline(started: float, statement_timeout: str) -> float | None:
+    number, unit = re.split(r"(?<=\d)(?!\d)", statement_timeout, maxsplit=1)
+    return started + int(number) * _SECONDS[unit] if int(number) else None
+
+
+@asynccontextmanager
+async def interruptible(client: ClientConnection, until: float | None) -> AsyncIterator[None]:
+    """For work outside PostgreSQL, which a cancel request or statement_timeout would not reach."""
+    try:
+        async with client.cancellable(), asyncio.timeout_at(until):
+            yield
+    except TimeoutError as error:
+        raise _timed_out() from error
 
 
 def _timed_out() -> PgError:

@@ -86,34 +86,35 @@ class Planner:
         snapshot: Snapshot,
         copies: list[Copy],
     ) -> Planned:
-        try:
-            by_oid = await self._store.tables(probe.oids.values(), snapshot, copies)
-            routines = await self._routines(parsed, snapshot, probe.schemas)
-        except PgError as error:  # On the service role's connection, so not the client's error.
-            raise Refusal(Reason.NOT_READY, "pgwide cannot read the catalog.") from error
-        tables = {name: by_oid[oid] for name, oid in probe.oids.items() if oid in by_oid}
-        analysed = await self._analysed.get(
-            (parsed, tuple(tables.items()), routines), lambda: _analyse(parsed.statement, tables, routines)
-        )
-        answers = await _ask(detour, request, analysed, probe.parameter_types)
+        async with detour.interruptible():
+            try:
+                by_oid = await self._store.tables(probe.oids.values(), snapshot, copies)
+                routines = await self._routines(parsed, snapshot, probe.schemas)
+            except PgError as error:  # On the service role's connection, so not the client's error.
+                raise Refusal(Reason.NOT_READY, "pgwide cannot read the catalog.") from error
+            tables = {name: by_oid[oid] for name, oid in probe.oids.items() if oid in by_oid}
+            analysed = await self._analysed.get(
+                (parsed, tuple(tables.items()), routines), lambda: _analyse(parsed.statement, tables, routines)
+            )
+        constants, types = await _ask(detour, request, analysed, probe.parameter_types)
+        answers = Answers(constants, types, probe.parameter_types, any(each.user_defined for each in routines))
         caches = [copy.wide for copy in copies]
 
         def make_plan() -> Planned:
             made = plan(analysed.bound, caches, answers, self._store.engine.capabilities)
-            return Planned(made, bool(made.joined_back) or any(routine.user_defined for routine in routines))
+            return Planned(made, bool(made.joined_back) or answers.user_routines)
 
         known = (*answers.constants.values(), *answers.types.values(), answers.parameter_types)
-        return await self._planned.get((analysed, *caches, *known), make_plan)
+        async with detour.interruptible():
+            return await self._planned.get((analysed, *caches, *known), make_plan)
 
     async def _routines(self, parsed: Parsed, snapshot: Snapshot, schemas: tuple[str, ...]) -> tuple[Routine, ...]:
         """The catalog cannot have changed while the snapshot has not."""
         key, routines = parsed.routines
         if key != (snapshot, schemas):
             statement = parsed.statement
-            found = await self._store.upstream.routines(
-                statement.functions, statement.operators, schemas + statement.schemas
-            )
-            routines = tuple(sorted(found, key=lambda routine: routine.name))
+            names = statement.functions, statement.operators, statement.cast_types
+            routines = tuple(await self._store.upstream.routines(schemas + statement.schemas, *names))
             parsed.routines = (snapshot, schemas), routines
         return routines
 
@@ -126,7 +127,9 @@ def _analyse(statement: Statement, tables: dict[str, Table], routines: tuple[Rou
     return _Analysed(bound, wanted, constants, types, tuple(reads))
 
 
-async def _ask(detour: Detour, request: Request, analysed: _Analysed, parameter_types: tuple[int, ...]) -> Answers:
+async def _ask(
+    detour: Detour, request: Request, analysed: _Analysed, parameter_types: tuple[int, ...]
+) -> tuple[dict[Expr, Constant], dict[Expr, int]]:
     batch, wanted = detour.next_batch, analysed.needs
     queued = len(batch.requests)
     for sql in analysed.reads_sql:
@@ -149,4 +152,4 @@ async def _ask(detour: Detour, request: Request, analysed: _Analysed, parameter_
         types = {expr: column.type_oid for expr, column in zip(wanted.types.outputs, described.fields, strict=True)}
         if not any(isinstance(node, Parameter | Call | Cast) for node in walk(wanted.types)):
             analysed.types = types
-    return Answers(constants, types, parameter_types)
+    return constants, types

@@ -4,7 +4,6 @@ The original is parsed and bound but never executed. PostgreSQL checks every pri
 """
 
 import json
-import re
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import lru_cache
@@ -44,7 +43,6 @@ _SETTINGS_SQL = (
 _RESTORE_SQL = (
     "SELECT " + ", ".join(f"pg_catalog.set_config('{name}', ${n}, true)" for n, name in enumerate(_CHEAP_PLANNING, 1))
 ).encode()
-_SECONDS = {"": 0.001, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
 
 
 class Mode(StrEnum):
@@ -87,6 +85,22 @@ def read_mode(setting: str) -> tuple[Mode, PgError | None]:
         return Mode.OFF, warning(f'invalid value for parameter "pgwide.mode": "{setting}", so it is off', hint=hint)
 
 
+async def is_forced(detour: Detour) -> bool:
+    """Far less than a probe, for a statement that only `force` would take to a cache."""
+    reply = detour.next_batch.run(b"SELECT pg_catalog.current_setting('pgwide.mode', true)")
+    await detour.send()
+    return _chosen_mode(detour, (reply.rows[0][0] or b"").decode(errors="replace")) is Mode.FORCE
+
+
+def _chosen_mode(detour: Detour, setting: str) -> Mode:
+    mode, complaint = read_mode(setting)
+    if complaint:
+        detour.client.tell(complaint)
+    if mode is Mode.OFF:
+        raise Refusal(Reason.MODE_OFF, "pgwide.mode is off.", "SET pgwide.mode = auto.")
+    return mode
+
+
 async def probe(detour: Detour, request: Request, statement: Statement, lc_monetary: str, *, with_cost: bool) -> Probe:
     """Raises a Refusal unless the session's state allows an answer from a cache."""
     batch, bind = detour.next_batch, request.bind
@@ -94,6 +108,7 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
     prepared = None if request.prepared_as is None else batch.add(describe(STATEMENT, request.prepared_as))
     explained = None
     if with_cost:
+        batch.describe(request.sql, request.types)  # So that an error points into the original.
         explained = batch.run(
             b"EXPLAIN (FORMAT JSON) " + request.sql,
             request.types,
@@ -123,17 +138,12 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
 
     settings = {name: (value or b"").decode(errors="replace") for name, value in zip(_SETTINGS, values, strict=True)}
     snapshot, wrote, schemas, replaced, *relations = (value or b"" for value in facts_reply.rows[0])
-    if timeout := _seconds(settings["statement_timeout"]):
-        detour.deadline = detour.started + timeout
-    mode, complaint = read_mode(settings["pgwide.mode"])
-    if complaint:
-        detour.client.tell(complaint)
-    if mode is Mode.OFF:
-        raise Refusal(Reason.MODE_OFF, "pgwide.mode is off.", "SET pgwide.mode = auto.")
+    detour.limit_time(settings["statement_timeout"])
+    mode = _chosen_mode(detour, settings["pgwide.mode"])
     _check_settings(settings, lc_monetary)
     if any(wrote):
         raise Refusal(Reason.TRANSACTION_WROTE, "The transaction has written, and must see its own changes.")
-    if any(replaced) or (prepared and prepared.data != own.data):
+    if any(replaced) or (prepared and (prepared.data != own.data or statement.names_a_moment)):
         raise Refusal(Reason.PREPARED_STATEMENT, "The prepared statement no longer means what its text says.")
     for name, secured in zip(statement.relations, relations[1::2], strict=True):
         if any(secured):
@@ -176,8 +186,3 @@ def _check_settings(settings: dict[str, str], lc_monetary: str) -> None:
     for name, value in (*_REQUIRED.items(), ("lc_monetary", lc_monetary)):
         if settings[name] != value:
             raise Refusal(Reason.SESSION_SETTING, f"{name} is {settings[name]}.", f"SET {name} = '{value}'.")
-
-
-def _seconds(duration: str) -> float:
-    number, unit = re.split(r"(?<=\d)(?!\d)", duration, maxsplit=1)
-    return int(number) * _SECONDS[unit]

@@ -11,8 +11,12 @@ _PARTIAL_ROW_COST = 0.3
 _USE_FORCE = "SET pgwide.mode = force to use the cache anyway."
 
 
+def is_cheap(postgres_cost: float) -> bool:
+    return postgres_cost <= _FIXED_COST
+
+
 def check_worth_planning(postgres_cost: float) -> None:
-    if postgres_cost <= _FIXED_COST:
+    if is_cheap(postgres_cost):
         raise Refusal(Reason.CHEAP_IN_POSTGRES, "PostgreSQL's own plan is cheaper than using a cache.", _USE_FORCE)
 
 

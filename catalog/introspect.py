@@ -97,6 +97,10 @@ WITH named(name, procedure, is_operator, user_defined) AS (
     SELECT oprname, oprcode, true, o.oid >= {FIRST_USER_OID}
     FROM pg_operator o JOIN pg_namespace n ON n.oid = oprnamespace
     WHERE oprname = ANY($2::name[]) AND nspname = ANY($3::name[])
+    UNION ALL
+    SELECT ('cast to ' || typname)::name, castfunc, false, true FROM pg_cast c JOIN pg_type t ON t.oid = casttarget
+    JOIN pg_proc p ON p.oid = castfunc
+    WHERE c.oid >= {FIRST_USER_OID} AND provolatile <> 'i' AND (typname = ANY($4::name[]) OR castcontext = 'i')
 ), described AS (
     SELECT *, bool_or(prokind = 'a') OVER (PARTITION BY name) AS aggregate,
            EXISTS (SELECT FROM pg_type t WHERE t.oid = ANY(proargtypes::oid[]) AND t.oid >= {FIRST_USER_OID}
@@ -107,7 +111,7 @@ WITH named(name, procedure, is_operator, user_defined) AS (
 SELECT name, bool_or(aggregate), bool_or(provolatile = 'v'), bool_or(proretset), bool_or(user_defined),
        bool_or(user_defined AND (for_domain OR is_operator AND NOT proisstrict
                                  OR (aggregate OR is_operator) AND NOT for_own_type))
-FROM described GROUP BY name
+FROM described GROUP BY name ORDER BY name
 """
 
 _XML, _ACLITEM = 142, 1033
@@ -156,8 +160,10 @@ async def read_tables(connection: Connection, oids: Iterable[int], *, follow_key
     return tables
 
 
-async def read_routines(connection: Connection, functions: Names, operators: Names, schemas: Names) -> list[Routine]:
-    return [Routine(*row) for row in await connection.fetch(_ROUTINES, functions, operators, schemas)]
+async def read_routines(
+    connection: Connection, schemas: Names, functions: Names, operators: Names = (), cast_types: Names = ()
+) -> list[Routine]:
+    return [Routine(*row) for row in await connection.fetch(_ROUTINES, functions, operators, schemas, cast_types)]
 
 
 async def _read_types(connection: Connection, oids: set[int]) -> dict[int, asyncpg.Record]:

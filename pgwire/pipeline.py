@@ -20,13 +20,14 @@ class Pipeline(Generic[Note]):
     ignores everything up to the next Sync, and that it ignores Syncs during COPY FROM STDIN.
     """
 
-    __slots__ = ("_bound", "_pending", "_syncs_ignored", "executed", "lost", "skipping", "status")
+    __slots__ = ("_bound", "_pending", "_syncs_ignored", "executed", "lost", "portal_epoch", "skipping", "status")
 
     def __init__(self) -> None:
         self._pending: deque[tuple[bytes, Note | None]] = deque([(b"S", None)])  # A login ends like a Sync.
         self._bound = self.executed = False  # Since the last ReadyForQuery; BEGIN does not count as executed.
         self._syncs_ignored = False
         self.status = IDLE
+        self.portal_epoch = 0  # Moves whenever a portal's name may have come to mean another portal.
         self.skipping = False  # The server is waiting for a Sync that has not been sent.
         self.lost = False  # The model may be wrong, for good: only relaying is safe.
 
@@ -59,6 +60,8 @@ class Pipeline(Generic[Note]):
             return None
         request, note = self._pending[0]
         tag = piece.tag
+        if (tag == b"Z" and piece.body == IDLE) or (tag == b"C" and piece.body.startswith(b"DECLARE")):
+            self.portal_epoch += 1
         if tag == b"Z":
             self.lost = _ENDS[request] != b"Z"
             self.status, self._bound, self.executed = piece.body, False, False

@@ -30,7 +30,7 @@ class Relay:
         self.client, self.server = client, server
         self.pipeline: Pipeline[Reply | Watcher] = Pipeline()
         self.settings: dict[bytes, bytes] = {}  # As the server reports them.
-        self.readings = 0  # Counts changes to the reading settings.
+        self.settings_version = 0  # Counts changes to the reading settings.
         self.cancel_key: bytes | None = None
         self._splitter = Splitter(bulk=b"D")
         self._outbox: list[bytes] = []
@@ -103,7 +103,9 @@ class Relay:
     def tell(self, notice: PgError) -> None:
         self.client.write(notice.encode())
 
-    def begin_statement(self) -> None:
+    async def begin_statement(self) -> None:
+        """Wait for this statement's turn. A cancel request until then was for an earlier one."""
+        await self.drain()
         self._cancelled = False
 
     def cancel(self) -> None:
@@ -133,5 +135,5 @@ class Relay:
             self.cancel_key = piece.body
         elif piece.tag == b"S":
             name, value, *_ = piece.body.split(b"\0")
-            self.readings += name in _READING_SETTINGS
+            self.settings_version += name in _READING_SETTINGS
             self.settings[name] = value

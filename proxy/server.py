@@ -69,7 +69,7 @@ async def serve(settings: Settings) -> None:
         except (PgError, ValueError) as error:
             raise StartupError(f"cannot use PostgreSQL at {settings.upstream_address}: {error}") from error
 
-        engine = Engine(directory.path / "engine", settings.engine_memory)
+        engine = Engine(directory.path, settings.engine_memory)
         stack.callback(engine.close)
         store = Store(directory, upstream, engine)
         stack.push_async_callback(_stop_other_tasks)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from accelerator.accelerator import Accelerator, Answer, postgres_route
+from accelerator.planner import MAX_SQL_BYTES
 from accelerator.probe import Request
 from pgwire.backend import FAILED, ready_for_query, row_description
 from pgwire.batch import Batch, Reply
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 Work = Coroutine[Any, Any, None]
 
 _SELECT_WORDS = (b"select", b"with", b"table", b"(")
-_MAX_WAITING_BYTES = 1 << 20
+_MAX_WAITING, _MAX_WAITING_BYTES = 1_000, 1 << 20
 
 
 @dataclass(slots=True)
@@ -51,21 +52,17 @@ class Session:
         self._commands = CommandRunner(relay, accelerator, cached_database=cached_database)
         self._splitter = Splitter(bulk=b"d")
         self._inbox: deque[Piece] = deque()
-        self._waiting_bytes = 0
         self._task: asyncio.Task[None] | None = None
         self._statements = Statements()
         self._command_portals: dict[bytes, _CommandPortal] = {}
         self._finishing_portals: dict[bytes, bytes] = {}  # With the RowDescription of the original.
+        self._portal_epoch = 0  # In which those were bound.
         self._route = postgres_route(Reason.NO_STATEMENT)
         self._bound_route = self._route
 
     def receive(self, chunk: bytes) -> None:
         self._inbox += self._splitter.feed(chunk)
-        if self._task:
-            self._waiting_bytes += len(chunk)
-            self.relay.client.hold("inbox is full", self._waiting_bytes > _MAX_WAITING_BYTES)
-        else:
-            self._pump()
+        self._pump()
 
     def close(self) -> asyncio.Task[None] | None:
         """Returns the work that is being stopped, if any."""
@@ -85,10 +82,11 @@ class Session:
                 self.relay.forward(piece.data)
                 continue
             if work:
-                self.relay.begin_statement()
                 self._task = asyncio.create_task(work)
                 self._task.add_done_callback(self._resume)
         self.relay.flush()
+        waiting = len(self._inbox) > _MAX_WAITING or sum(len(piece.data) for piece in self._inbox) > _MAX_WAITING_BYTES
+        self.relay.client.hold("inbox is full", waiting and self._task is not None)
 
     def _resume(self, task: asyncio.Task[None]) -> None:
         if task.cancelled():
@@ -97,8 +95,7 @@ class Session:
             log.error("closing a session after an internal error", exc_info=error)
             self.relay.client.close()
             return
-        self._task, self._waiting_bytes = None, 0
-        self.relay.client.hold("inbox is full", False)
+        self._task = None
         self._pump()
 
     def _dispatch(self, piece: Piece) -> Work | None:
@@ -114,7 +111,7 @@ class Session:
             case b"E":
                 return self._on_execute(piece)
             case b"D" if piece.body[:1] == PORTAL and (original := self._finishing_portals.get(piece.body[1:-1])):
-                self.relay.forward(piece.data, lambda reply: original if reply.tag == b"T" else None)
+                self.relay.forward(piece.data, partial(self._describe_as, original, self._portal_epoch))
                 return None
             case b"C" if piece.body[:1] == STATEMENT:
                 self._statements.forget(piece.body[1:-1])
@@ -122,6 +119,9 @@ class Session:
                 self._forget_portal(piece.body[1:-1])
         self.relay.forward(piece.data, continued=piece.tag == CONTINUED)
         return None
+
+    def _describe_as(self, original: bytes, epoch: int, reply: Piece) -> bytes | None:
+        return original if reply.tag == b"T" and epoch == self.relay.pipeline.portal_epoch else None
 
     def _on_query(self, piece: Piece) -> Work | None:
         self._statements.forget(b"")
@@ -149,13 +149,13 @@ class Session:
             # PostgreSQL keeps the statement and its portals, and describes them, for a stand-in.
             prepared.command = commands[0]
             message = Parse(parse.name, stand_in(commands[0].verb), parse.types).encode()
-        if commands or first_word(parse.sql) in _SELECT_WORDS:
+        if commands or (first_word(parse.sql) in _SELECT_WORDS and len(parse.sql) <= MAX_SQL_BYTES):
             self._statements.remember(prepared)
         self.relay.forward(message, partial(self._on_parse_reply, prepared))
 
     def _on_parse_reply(self, prepared: Prepared, reply: Piece) -> None:
         if reply.tag == b"1":  # A SET earlier in the same pipeline is not reported until its end.
-            prepared.readings = -1 if self.relay.pipeline.executed else self.relay.readings
+            prepared.settings_version = -1 if self.relay.pipeline.executed else self.relay.settings_version
 
     def _on_bind(self, piece: Piece) -> Work | None:
         portal, name, *_ = (*piece.body.split(b"\0", 2), b"")
@@ -210,13 +210,13 @@ class Session:
     async def _accelerate(self, request: Request, prepared: Prepared | None = None) -> Answer | PgError | None:
         """None if the original is to be forwarded."""
         relay, pipeline = self.relay, self.relay.pipeline
-        await relay.drain()
+        await relay.begin_statement()
         try:
             if pipeline.lost or not pipeline.between_statements or pipeline.status == FAILED:
                 raise Refusal(Reason.ERROR if pipeline.skipping or pipeline.status == FAILED else Reason.PIPELINE, "")
             if not relay.reads_sql_as_we_do:
                 raise Refusal(Reason.SESSION_SETTING, "")
-            if prepared and (prepared.readings != relay.readings or prepared.names_a_moment):
+            if prepared and prepared.settings_version != relay.settings_version:
                 raise Refusal(Reason.PREPARED_STATEMENT, "")
             answer = await self._accelerator.answer(relay, request)
         except Refusal as refusal:
@@ -246,10 +246,12 @@ class Session:
         elif isinstance(outcome, Answer):
             described = len(pieces) == 3
             self.relay.client.write(frame(b"2") + outcome.description * described + outcome.rows)
+            if self._portal_epoch != self.relay.pipeline.portal_epoch:
+                self._portal_epoch, self._finishing_portals = self.relay.pipeline.portal_epoch, {}
             self._finishing_portals[bind.portal] = outcome.description
 
     async def _run_commands(self, query: Piece, commands: list[Command]) -> None:
-        await self.relay.drain()
+        await self.relay.begin_statement()
         if self.relay.pipeline.skipping or self.relay.pipeline.lost:
             self.relay.forward(query.data)
             return
@@ -262,8 +264,8 @@ class Session:
 
     async def _run_command_portal(self, piece: Piece, execute: Execute) -> None:
         portal = self._command_portals[execute.portal]
-        await self.relay.drain()
-        if self.relay.pipeline.skipping or self.relay.pipeline.lost or portal.prepared.readings is None:
+        await self.relay.begin_statement()
+        if self.relay.pipeline.skipping or self.relay.pipeline.lost or portal.prepared.settings_version is None:
             self.relay.forward(piece.data)
             return
         if portal.result is None and portal.prepared.command:

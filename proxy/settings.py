@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from pydantic import BeforeValidator, SecretStr, ValidationError, field_validator
+from pydantic import AfterValidator, BeforeValidator, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 _UNITS = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30, "tb": 1 << 40}
@@ -57,7 +57,7 @@ def _upstream_address(url: str) -> Address:
     try:
         return Address(host, parts.port or int(options.get("port") or os.environ.get("PGPORT") or 5432))
     except ValueError:
-        raise ValueError("the URL's port is not a number; escape special characters in the password") from None
+        raise ValueError("the URL's port is not valid; if the password has special characters, escape them") from None
 
 
 class Settings(BaseSettings):
@@ -65,7 +65,7 @@ class Settings(BaseSettings):
 
     upstream: SecretStr
     listen: Annotated[Address, NoDecode, BeforeValidator(parse_address)] = Address("127.0.0.1", 6543)
-    data_dir: Path = Path("pgwide-data")
+    data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Path("pgwide-data")
     engine_memory: Annotated[int, BeforeValidator(_parse_size)] = "4GB"  # type: ignore[assignment]
 
     @field_validator("upstream")

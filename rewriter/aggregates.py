@@ -18,15 +18,10 @@ from rewriter.tree import Aggregate, Cast, Construct, Expr, Number, Operator, Re
 
 _EXTREMES = {"min": Op.MIN, "max": Op.MAX, "bool_and": Op.MIN, "every": Op.MIN, "bool_or": Op.MAX}
 _IGNORE_DUPLICATES = {*_EXTREMES, "bit_and", "bit_or"}
-_COLLECTORS = ("array_agg", "string_agg", "xmlagg", "any_value", "json")
 
 
 class NoRule(Exception):
     """The aggregate needs the rows themselves."""
-
-
-def depends_on_row_order(aggregate: Aggregate) -> bool:
-    return aggregate.call.name.startswith(_COLLECTORS) and not (aggregate.order_by or aggregate.distinct)
 
 
 @dataclass(frozen=True, slots=True)

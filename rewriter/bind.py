@@ -1,23 +1,25 @@
 """Stage 2: turn the parse tree into a `tree.Query`, with every name resolved.
 
 Stars are expanded, USING becomes ON, RIGHT JOIN becomes LEFT JOIN (the law of commutation), and
-a CTE is put in each place where it is used, which is sound because nothing volatile gets this far.
+a CTE is put in each place where it is used, if it is sure to give the same rows each time.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 
 from postgast import pg_query_pb2 as pg
 
 from catalog.tables import Table
-from catalog.types import INTEGER_MAX, Kind
+from catalog.types import INTEGER_MAX, Kind, Type
 from rewriter.bind_expression import ExpressionBinder
 from rewriter.parse import Statement, relation_name, strings
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.scope import Columns, Entry, Scope, find, output_name
 from rewriter.tree import (
     Aggregate,
+    Call,
     Construct,
     Derived,
     Expr,
@@ -33,13 +35,16 @@ from rewriter.tree import (
     SetOperation,
     Syntax,
     Tail,
+    WindowCall,
     above_grouping,
+    aggregates,
     conjuncts,
     free_relations,
     walk,
 )
 
 MAX_RELATIONS = 128  # Also stops CTEs that use one another from multiplying without end.
+MAX_NODES = 50_000  # BETWEEN and GROUP BY 1 repeat an expression, so a short text can make a large tree.
 
 _GROUPING = {
     pg.GROUPING_SET_EMPTY: Syntax.GROUPING_LIST,
@@ -75,6 +80,7 @@ class _Binder:
     def __init__(self, tables: Mapping[str, Table], aggregate_names: frozenset[str]) -> None:
         self._tables, self._aggregate_names = tables, aggregate_names
         self._relations = 0
+        self._used_ctes: set[int] = set()
 
     def query(self, node: pg.SelectStmt, outer: Scope) -> Bound:
         if node.values_lists or node.with_clause.recursive:
@@ -115,7 +121,13 @@ class _Binder:
             tuple(_sort_item(item, binder, names) for item in distinct_on) if node.distinct_clause else None,
             self._tail(node, binder, names),
         )
+        if next(islice(walk(select), MAX_NODES, None), None):
+            raise unsupported("A statement this large")
         _refuse_outer_aggregates(select)
+        for window in windows.values() if not (select.group_by or aggregates(select)) else ():
+            keys = (*binder.each(window.partition_clause), *binder.sort_keys(window.order_clause))
+            if any(isinstance(key, Aggregate) for key in walk(*keys)):  # It makes the select an aggregation.
+                raise unsupported("An aggregate in an unused window")
         return Bound(select, names)
 
     def _tail(self, node: pg.SelectStmt, binder: ExpressionBinder, names: Sequence[str]) -> Tail:
@@ -145,6 +157,9 @@ class _Binder:
             if node.relname in scope.ctes:
                 cte, where_defined = scope.ctes[node.relname]
                 derived = self._derived(cte.ctequery.select_stmt, where_defined)
+                if cte.location in self._used_ctes and not _is_repeatable(derived.relation):
+                    raise unsupported("Using a CTE twice when its rows may differ from run to run")
+                self._used_ctes.add(cte.location)
                 named = _aliased(derived, pg.Alias(aliasname=cte.ctename, colnames=cte.aliascolnames))
                 return _aliased(named, node.alias)
         table = self._tables.get(relation_name(node))
@@ -259,6 +274,19 @@ def _group_item(node: pg.Node, binder: ExpressionBinder, outputs: Columns) -> Ex
 def _bare_name(node: pg.Node) -> str:
     path = strings(node.column_ref.fields)
     return path[0] if len(path) == 1 else ""
+
+
+def _is_repeatable(relation: Relation) -> bool:
+    """Ties and float rounding may be settled differently each time, and PostgreSQL settles them once."""
+    for node in walk(relation):
+        match node:
+            case Aggregate(Call("sum" | "avg", (Ref(type=Type(kind=Kind.INTEGER | Kind.NUMERIC)),))):
+                continue
+            case Aggregate(Call(name)) if name not in ("count", "min", "max", "bool_and", "bool_or"):
+                return False
+            case WindowCall() | Tail(limit=Expr()) | Tail(offset=Expr()) | Select(distinct=(_, *_)):
+                return False
+    return True
 
 
 def _refuse_outer_aggregates(select: Select) -> None:

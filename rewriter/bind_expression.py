@@ -160,16 +160,10 @@ class ExpressionBinder:
         return Operator(name, (left, right))  # The parser has already turned LIKE and its kin into operators.
 
     def _case(self, node: pg.CaseExpr) -> Expr:
-        subject, args = self.optional(node.arg), []
-        if isinstance(subject, String) or (isinstance(subject, Construct) and subject.syntax is Syntax.ROW):
-            raise unsupported("CASE on a literal or a row")
-        for when in node.args:
-            condition = self.bind(when.case_when.expr)
-            args += [
-                Operator("=", (subject, condition)) if subject else condition,
-                self.bind(when.case_when.result),
-            ]
-        return Construct(Syntax.CASE, (*args, self.optional(node.defresult) or NULL))
+        args = self.each(part for when in node.args for part in (when.case_when.expr, when.case_when.result))
+        args += (self.optional(node.defresult) or NULL,)
+        subject = self.optional(node.arg)
+        return Construct(Syntax.CASE_OF, (subject, *args)) if subject else Construct(Syntax.CASE, args)
 
     def _call(self, node: pg.FuncCall) -> Expr:
         *qualifier, name = strings(node.funcname)

@@ -9,7 +9,7 @@ from catalog.types import BUILTIN, FIRST_USER_OID, INT4, INT8, INTEGER_MAX, NUME
 from pgwire.values import decode_array, decode_float, decode_integer, decode_numeric
 from rewriter.needs import Answers, Constant
 from rewriter.scalars import BOOLEAN, Form, Value
-from rewriter.tree import FALSE, TRUE, Cast, Collate, Expr, Number, Parameter, String, walk
+from rewriter.tree import FALSE, TRUE, Call, Cast, Collate, Expr, Number, Parameter, String, walk
 
 # The years 1 to 9999, in days from 2000-01-01. Engines differ outside them.
 _DAYS = range(-730_119, 2_921_940)
@@ -99,10 +99,12 @@ def _padded(text: str, column: Type) -> Value | None:
 
 
 def _has_default_collation(expr: Expr, answers: Answers) -> bool:
-    """A COLLATE clause or a domain can bring its own, which would override the column's."""
+    """COLLATE or a domain, even as a function's result, can bring its own, which overrides the column's."""
     for node in walk(expr):
         match node:
             case Collate():
+                return False
+            case Call() if answers.user_routines:
                 return False
             case Cast(_, name) if not name.startswith(('"pg_catalog".', '"text"')):
                 return False

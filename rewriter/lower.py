@@ -33,6 +33,7 @@ _NEGATED = {
 _CASTS = {
     f'"pg_catalog"."{type_.name.removeprefix("pg_catalog.")}"': type_ for type_ in (INT2, INT4, INT8, NUMERIC, FLOAT8)
 }
+_MAX_NESTED_CHOICES = 3
 _EXACT_NUMBERS = {Kind.INTEGER, Kind.NUMERIC}
 
 
@@ -56,6 +57,7 @@ class Lowering:
     column: Callable[[Ref], Scalar | None]
     answers: Answers
     capabilities: Capabilities
+    choices: int = 0  # The CASEs and COALESCEs around the expression at hand.
 
     def lower(self, expr: Expr) -> Scalar | None:
         try:
@@ -97,9 +99,12 @@ class Lowering:
             case Operator(name, (left, right)) if name in _ARITHMETIC:
                 return self._arithmetic(_ARITHMETIC[name], self._scalar(left), self._scalar(right))
             case Construct(Syntax.CASE, (*pairs, default)):
-                return self._case(list(map(self._boolean, pairs[::2])), [*pairs[1::2], default])
+                return self._nested()._case(pairs[::2], [*pairs[1::2], default])
+            case Construct(Syntax.CASE_OF, (Ref() as column, *pairs, default)):
+                tests = [Operator("=", (column, value)) for value in pairs[::2]]
+                return self._nested()._case(tests, [*pairs[1::2], default])
             case Construct(Syntax.COALESCE, args) if len(args) > 1:
-                return self._case([self._scalar(Construct(Syntax.IS_NOT_NULL, (a,))) for a in args[:-1]], args)
+                return self._nested()._case([Construct(Syntax.IS_NOT_NULL, (arg,)) for arg in args[:-1]], args)
             case Cast(arg, name) if name in _CASTS:
                 value = self._scalar(arg)
                 if value.form.kind is Kind.NUMERIC and _CASTS[name] is NUMERIC:
@@ -174,7 +179,13 @@ class Lowering:
             form = replace(form, shown_scale=self._operation(combine, [shown_scale(a), shown_scale(b)], SCALE))
         return self._operation(op, operands, form)
 
-    def _case(self, conditions: list[Scalar], results: Sequence[Expr]) -> Scalar:
+    def _nested(self) -> "Lowering":
+        """A choice repeats its operands, so nested ones grow exponentially."""
+        _require(self.choices < _MAX_NESTED_CHOICES)
+        return replace(self, choices=self.choices + 1)
+
+    def _case(self, tests: Sequence[Expr], results: Sequence[Expr]) -> Scalar:
+        conditions = list(map(self._boolean, tests))
         values = [None if result == NULL else self._scalar(result) for result in results]
         forms = [value.form for value in values if value]
         kinds = {form.kind for form in forms}

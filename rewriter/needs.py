@@ -58,6 +58,7 @@ class Answers:
     constants: Mapping[Expr, Constant] = field(default_factory=dict)
     types: Mapping[Expr, int] = field(default_factory=dict)
     parameter_types: tuple[int, ...] = ()
+    user_routines: bool = False  # A call may be to a function that is not built in.
 
 
 def needs(query: Query) -> Needs:
@@ -105,7 +106,7 @@ def as_compared(constant: Expr, other: Expr) -> Expr:
 
 def _constant_operands(node: Node) -> Iterator[Expr]:
     """The constants that the engine would need to evaluate this node, unless they are plain literals."""
-    pairs: list[tuple[Node, Expr]]
+    pairs: list[tuple[Expr, Expr]]
     match node:
         case Operator(name, (a, b)) if name in COMPARISONS:
             pairs = [(a, b), (b, a)]
@@ -113,6 +114,8 @@ def _constant_operands(node: Node) -> Iterator[Expr]:
             pairs = [(a, b), (b, a)]
         case Construct(Syntax.IN | Syntax.NOT_IN, (value, *items)):
             pairs = [(item, value) for item in items]
+        case Construct(Syntax.CASE_OF, (value, *items, default)):
+            pairs = [(item, value) for item in items[::2]] + [(item, NULL) for item in (*items[1::2], default)]
         case Quantified(candidates=Expr() as array):
             pairs = [(array, NULL)]
         case Operator("+" | "-" | "*" | "/" | "%" | "~~" | "!~~", args) | Construct(
@@ -123,7 +126,7 @@ def _constant_operands(node: Node) -> Iterator[Expr]:
             return
     if not is_constant(node):
         for operand, other in pairs:
-            if isinstance(operand, Expr) and is_constant(operand):
+            if is_constant(operand):
                 asked = as_compared(operand, other)
                 if not isinstance(asked, String | Number) and asked not in (NULL, TRUE, FALSE):
                     yield asked

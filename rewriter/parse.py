@@ -20,6 +20,8 @@ _FLAT_TOKENS = {pg.ICONST, pg.FCONST, pg.SCONST, pg.PARAM, pg.ASCII_44}
 _IMPLIED_OPERATORS = ("=", "<>", "<", "<=", ">", ">=")
 # PostgreSQL 14 reads 0x1F and 1_000 as a number and an alias; later grammars, as one number.
 _NEWER_NUMBER = re.compile(rb"[-( ]*(0[xob]|[\d.]+_)", re.IGNORECASE)
+# PostgreSQL turns these literals into times when it parses a statement, not when it runs it.
+_MOMENTS = re.compile(r"\b(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,7 +30,9 @@ class Statement:
     relations: tuple[str, ...]  # As to_regclass takes them.
     functions: tuple[str, ...]
     operators: tuple[str, ...]
+    cast_types: tuple[str, ...]
     schemas: tuple[str, ...]  # That qualify a function.
+    names_a_moment: bool  # If prepared earlier, it may mean another time than its text does now.
 
 
 def parse(sql: str) -> Statement:
@@ -48,6 +52,7 @@ def parse(sql: str) -> Statement:
 
     tree, source = statements[0].stmt.select_stmt, sql.encode()
     relations, functions, operators, schemas = set(), set(), set(_IMPLIED_OPERATORS), set()
+    casts, names_a_moment = set(), False
     stack: list[Message] = [tree]
     while stack:
         node = stack.pop()
@@ -60,15 +65,31 @@ def parse(sql: str) -> Statement:
             *qualifier, name = strings(node.funcname)
             functions.add(name)
             schemas.update(qualifier[-1:])
+        elif isinstance(node, pg.TypeName):
+            casts.add(strings(node.names)[-1])
         elif isinstance(node, pg.A_Expr | pg.SubLink):
             operators.update(strings(node.name if isinstance(node, pg.A_Expr) else node.oper_name)[-1:])
+        elif isinstance(node, pg.A_Const) and node.HasField("sval"):
+            names_a_moment |= _MOMENTS.search(node.sval.sval) is not None
         elif isinstance(node, pg.A_Const) and node.location > 0 and _NEWER_NUMBER.match(source, node.location):
             raise unsupported("A number with a base prefix or underscores")
         elif isinstance(node, pg.LockingClause | pg.IntoClause) or (
             isinstance(node, pg.CommonTableExpr) and not node.ctequery.HasField("select_stmt")
         ):
             raise Refusal(Reason.NOT_A_SELECT, "The statement writes or locks rows.")
-    return Statement(tree, *(tuple(sorted(names)) for names in (relations, functions, operators, schemas)))
+    return Statement(
+        tree,
+        _sorted(relations),
+        _sorted(functions),
+        _sorted(operators),
+        _sorted(casts),
+        _sorted(schemas),
+        names_a_moment,
+    )
+
+
+def _sorted(names: set[str]) -> tuple[str, ...]:
+    return tuple(sorted(names))
 
 
 def strings(nodes: Iterable[pg.Node]) -> list[str]:

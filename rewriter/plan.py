@@ -11,6 +11,7 @@ from rewriter.needs import Answers
 from rewriter.partials import PartialRows
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
+from rewriter.row_order import depends_on_row_order, order_dependent
 from rewriter.scalars import Capabilities, EngineQuery, Stored
 from rewriter.split import split
 from rewriter.tree import Node, Partial, Ref, Scan, Select, free_relations, rebuild, refs, walk
@@ -47,6 +48,8 @@ class Plan:
 
 
 def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities) -> Plan:
+    if any(map(depends_on_row_order, walk(bound.query))):
+        raise order_dependent()
     planner = _Planner(caches, answers, capabilities)
     finish = rebuild(bound.query, planner.rewrite_block)
     if not planner.partials:

@@ -150,10 +150,11 @@ class _Renderer:
                 return f"({self.sql(args[0])} {word} ({self._list(args[1:])}))"
             case Syntax.ARRAY:
                 return f"ARRAY[{self._list(args)}]"
-            case Syntax.CASE:
+            case Syntax.CASE | Syntax.CASE_OF:
+                subject, args = (f" {self.sql(args[0])}", args[1:]) if node.syntax is Syntax.CASE_OF else ("", args)
                 pairs = zip(args[:-1:2], args[1::2], strict=True)
                 branches = "".join(f" WHEN {self.sql(when)} THEN {self.sql(then)}" for when, then in pairs)
-                return f"CASE{branches}{'' if args[-1] == NULL else f' ELSE {self.sql(args[-1])}'} END"
+                return f"CASE{subject}{branches}{'' if args[-1] == NULL else f' ELSE {self.sql(args[-1])}'} END"
         return f"{word}({self._list(args)})"
 
     def _aggregate(self, node: Aggregate) -> str:

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from rewriter.aggregates import NoRule, Reaggregation, depends_on_row_order
+from rewriter.aggregates import NoRule, Reaggregation
 from rewriter.joins import denormalise
 from rewriter.match import Match
 from rewriter.needs import Answers, is_row_local
 from rewriter.partials import PartialRows
-from rewriter.refusal import Reason, Refusal, unsupported
+from rewriter.refusal import unsupported
+from rewriter.row_order import order_dependent
 from rewriter.tree import (
     Aggregate,
     Expr,
@@ -36,12 +37,8 @@ def split(select: Select, matches: Sequence[Match], answers: Answers) -> tuple[S
     found = aggregates(select)
     is_aggregation = bool(found or select.group_by or select.having)
     takes_any_rows = (select.tail.limit or select.tail.offset) and not select.tail.order_by and not is_aggregation
-    if takes_any_rows or any(map(depends_on_row_order, found)):
-        raise Refusal(
-            Reason.ORDER_DEPENDENT,
-            "The result depends on the order in which rows are read.",
-            "Add an ORDER BY.",
-        )
+    if takes_any_rows:
+        raise order_dependent()
     has_windows = any(isinstance(node, WindowCall) for node in walk(*above_grouping(select), subqueries=False))
     if is_aggregation or (select.distinct is not None and not has_windows):
         with suppress(NoRule):

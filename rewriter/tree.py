@@ -87,6 +87,7 @@ class Syntax(Enum):
     IN = "IN"  # The tested value, then the list.
     NOT_IN = "NOT IN"
     CASE = "CASE"  # Conditions and results in turn, then the ELSE.
+    CASE_OF = "CASE x"  # A subject, values and results in turn, then the ELSE.
     COALESCE = "COALESCE"
     NULLIF = "NULLIF"
     GREATEST = "GREATEST"

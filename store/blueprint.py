@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+import asyncpg
+
 from catalog.definitions import Definition
 from catalog.introspect import Connection, read_routines, read_tables
 from catalog.tables import Catalog, Table
@@ -46,14 +48,17 @@ def parse_definition(definition: Definition) -> Statement:
 async def draw(connection: Connection, definition: Definition) -> Blueprint:
     """Call inside a transaction."""
     async with _as_its_creator(connection, definition):
-        await connection.prepare(_select(definition))  # PostgreSQL words the error, if there is one.
+        try:
+            await connection.prepare(_select(definition))  # PostgreSQL words the error, if there is one.
+        except asyncpg.InsufficientPrivilegeError as error:
+            raise _unreadable(str(error)) from error
         statement = parse_definition(definition)
         oids = await connection.fetchval(_RESOLVE, statement.relations)
     catalog = await read_tables(connection, filter(None, oids), follow_keys=True)
     named = {name: catalog[oid] for name, oid in zip(statement.relations, oids, strict=True) if oid in catalog}
     for table in named.values():
         _check_cacheable(table)
-    routines = await read_routines(connection, statement.functions, (), ("pg_catalog",))
+    routines = await read_routines(connection, ("pg_catalog",), statement.functions)
     try:
         bound = bind(statement, named, frozenset(each.name for each in routines if each.aggregate))
     except Refusal as refusal:
@@ -99,12 +104,16 @@ def _check_cacheable(table: Table) -> None:
             hint="Name ordinary or partitioned tables.",
         )
     if not table.readable:
-        raise PgError(
-            SqlState.INSUFFICIENT_PRIVILEGE,
-            f'permission denied to cache table "{table.name}"',
-            detail="The service role must be able to read every row and column of it.",
-            hint="Grant it USAGE on the schema and SELECT on the table, and BYPASSRLS if the table has row security.",
-        )
+        raise _unreadable(f'permission denied to cache table "{table.name}"')
+
+
+def _unreadable(message: str) -> PgError:
+    return PgError(
+        SqlState.INSUFFICIENT_PRIVILEGE,
+        message,
+        detail="The service role must be able to read every row and column of the table.",
+        hint="Grant it USAGE on the schema and SELECT on the table, and BYPASSRLS if the table has row security.",
+    )
 
 
 def _cannot_cache(refusal: Refusal) -> PgError:

@@ -67,15 +67,17 @@ class Builder:
                     hint="Check the free space in the data directory, and the engine-memory setting.",
                 ) from error
 
-    async def validate(self, definition: Definition, copy: Copy) -> tuple[Verdict, Snapshot]:
+    async def validate(self, definition: Definition, copy: Copy) -> tuple[Verdict, Snapshot, float]:
+        """Also says for how many seconds the server scanned, as opposed to waiting for locks."""
         async with self._validating, self._frozen(definition) as (connection, snapshot, blueprint):
             if not (snapshot.same_server_run(copy.snapshot) and blueprint.same_catalog(copy.blueprint)):
-                return Verdict.OUTDATED, snapshot
+                return Verdict.OUTDATED, snapshot, 0
+            started = time.monotonic()
             for mirror in sorted(copy.mirrors, key=lambda each: each.checksum.rows):
                 table = blueprint.catalog[mirror.table.oid]
                 if await self._checksum(connection, snapshot, table) != mirror.checksum:
-                    return Verdict.ROWS_CHANGED, snapshot
-            return Verdict.CURRENT, snapshot
+                    return Verdict.ROWS_CHANGED, snapshot, 0
+            return Verdict.CURRENT, snapshot, time.monotonic() - started
 
     async def sweep(self) -> None:
         """Drop the tables of copies that were replaced, dropped or never finished."""

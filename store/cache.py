@@ -12,7 +12,7 @@ from contextlib import suppress
 from enum import StrEnum, auto
 
 from catalog.definitions import Definition
-from pgwire.errors import PgError
+from pgwire.errors import PgError, SqlState
 from store.builder import Builder, Copy, Report, Verdict
 from store.upstream import Snapshot
 
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _REST_PER_WORK = 10  # Rest this many times as long as the last validation, or failed build, took.
 _LEAST_REST_SECONDS = 0.25
 _MOST_RETRY_SECONDS = 60
+_ONLY_WAITED = (SqlState.LOCK_NOT_AVAILABLE, SqlState.CONNECTION_FAILURE)
 
 
 class State(StrEnum):
@@ -69,6 +70,10 @@ class Cache:
         await asyncio.shield(self._next_check)
         return self.proven is not None
 
+    def lose_copy(self) -> None:
+        self.copy, self.proven, self._stale = None, None, False
+        self.ask_for_check()
+
     async def refresh(self, report: Report) -> Copy:
         """Build a new copy beside the old one, which stays if this fails."""
         async with self._lock:
@@ -100,31 +105,31 @@ class Cache:
             await asyncio.wait_for(self._urgent.wait(), self._rest_until - time.monotonic())
 
     async def _check(self) -> None:
-        name, started = self.definition.name, time.monotonic()
+        started = time.monotonic()
         try:
-            verdict, snapshot = Verdict.OUTDATED, None
-            if self.copy:
-                verdict, snapshot = await self._builder.validate(self.definition, self.copy)
-            self.proven = snapshot if verdict is Verdict.CURRENT else None
-            self.problem, self._failures = None, 0 if self.proven else self._failures
-            if verdict is Verdict.ROWS_CHANGED and not self._stale:
-                log.info('cache "%s" is stale: its tables were written', name)
-                self._stale = True
-            elif verdict is Verdict.OUTDATED:
+            verdict, snapshot, work = Verdict.OUTDATED, None, 0.0
+            if copy := self.copy:
+                verdict, snapshot, work = await self._builder.validate(self.definition, copy)
+            self.proven, self.problem = snapshot if verdict is Verdict.CURRENT else None, None
+            if verdict is Verdict.OUTDATED or self.copy is not copy:
                 await self._rebuild(lambda _: None)
-                started = time.monotonic()
+            elif verdict is Verdict.ROWS_CHANGED:
+                log.info('cache "%s" is stale: its tables were written', self.definition.name)
+                self._stale = True
+            self._failures = 0
+            self._rest_until = time.monotonic() + max(_REST_PER_WORK * work, _LEAST_REST_SECONDS)
         except Exception as error:
-            known = isinstance(error, PgError)
-            self.problem = error if isinstance(error, PgError) else PgError("XX000", repr(error))
-            self.proven, self._failures = None, min(self._failures + 1, 10)
-            log.warning('cache "%s" cannot serve: %s', name, self.problem.message, exc_info=not known)
+            problem = error if isinstance(error, PgError) else PgError(SqlState.INTERNAL_ERROR, repr(error))
+            log.warning('cache "%s" cannot serve: %s', self.definition.name, problem, exc_info=problem is not error)
+            self.proven, self.problem, self._failures = None, problem, min(self._failures + 1, 10)
+            work = 0 if problem.sqlstate in _ONLY_WAITED else time.monotonic() - started
+            self._rest_until = time.monotonic() + _REST_PER_WORK * work
             self._on_change()
-        now = time.monotonic()
-        self._rest_until = now + max(_REST_PER_WORK * (now - started), 0 if self.problem else _LEAST_REST_SECONDS)
 
     async def _rebuild(self, report: Report) -> Copy:
         copy = self.copy = await self._builder.build(self.definition, report)
         self.proven, self.problem, self._stale, self._failures = copy.snapshot, None, False, 0
+        self._rest_until = 0
         log.info('cache "%s" is ready, with %d rows', self.definition.name, copy.wide.rows)
         self._on_change()
         return copy

@@ -2,11 +2,11 @@
 
 import asyncio
 import shutil
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 Columns = list[tuple[str | None, ...]]
 
 MAX_RESULT_CHARACTERS = 16 << 20
+_FILES_PREFIX = "pgwide-engine-"
 _QUERY_THREADS = 4
 _HAND_OVER_SECONDS = 0.0005
 _BATCH_ROWS = 2_048
@@ -43,32 +44,18 @@ class ResultTooLarge(Exception):
 
 
 class Engine:
-    """Its directory holds only what can be rebuilt, and is emptied at start."""
+    """Its files hold only what can be rebuilt. They are deleted at start, and after a fatal error."""
 
     capabilities = CAPABILITIES
 
     def __init__(self, directory: Path, memory_limit: int) -> None:
-        self._directory = directory
-        shutil.rmtree(directory, ignore_errors=True)
-        directory.mkdir(mode=0o700)
-        self._database = duckdb.connect(
-            config={
-                "autoinstall_known_extensions": False,
-                "autoload_known_extensions": False,
-                "python_enable_replacements": False,
-                "memory_limit": f"{memory_limit}B",
-                "temp_directory": str(directory / "spill"),
-            }
-        )
-        file = quote_literal(str(directory / "store.duckdb"))
-        optimizers = {name for (name,) in self._database.execute("FROM duckdb_optimizers()").fetchall()}
-        self._database.execute(
-            f"SET disabled_optimizers = '{','.join(optimizers.difference(_OPTIMIZERS.split()))}';"
-            f"ATTACH {file} AS store (ROW_GROUP_SIZE {_ROW_GROUP_SIZE}, STORAGE_VERSION 'latest');"
-            "SET enable_external_access = false; SET lock_configuration = true"
-        )
+        self.on_data_lost: Callable[[], None] = lambda: None
+        self._directory, self._memory_limit = directory, memory_limit
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()  # Guards the next two.
+        self._database: duckdb.DuckDBPyConnection | None = None
         self._idle: list[duckdb.DuckDBPyConnection] = []
-        self._statement = lru_cache(_KEPT_STATEMENTS)(self._parse)
+        self._statements: dict[EngineQuery, duckdb.Statement] = {}
         # Loading has a thread of its own, so it never waits behind queries, nor they behind it.
         self._readers = ThreadPoolExecutor(_QUERY_THREADS, "engine-query")
         self._writer = ThreadPoolExecutor(1, "engine-load")
@@ -76,15 +63,16 @@ class Engine:
     def close(self) -> None:
         for pool in (self._readers, self._writer):
             pool.shutdown(cancel_futures=True)
-        self._database.close()
-        shutil.rmtree(self._directory, ignore_errors=True)
+        if self._database:
+            self._database.close()
+        self._delete_files()
 
     def explain(self, query: EngineQuery) -> str:
         return query_sql(query)
 
     def fetch(self, query: EngineQuery, max_rows: int) -> "Job[Columns]":
         def run(connection: duckdb.DuckDBPyConnection) -> Columns:
-            connection.execute(self._statement(query))
+            connection.execute(self._parsed(query, connection))
             rows: list[tuple[str | None, ...]] = []
             size = 0
             while batch := connection.fetchmany(_BATCH_ROWS):
@@ -113,23 +101,57 @@ class Engine:
 
         return await Job(self._writer, self._connection, run).result()
 
-    def _parse(self, query: EngineQuery) -> duckdb.Statement:
-        with self._database.cursor() as connection:
-            return connection.extract_statements(query_sql(query))[0]
+    def _parsed(self, query: EngineQuery, connection: duckdb.DuckDBPyConnection) -> duckdb.Statement:
+        if (statement := self._statements.get(query)) is None:
+            if len(self._statements) >= _KEPT_STATEMENTS:
+                self._statements = {}
+            statement = self._statements[query] = connection.extract_statements(query_sql(query))[0]
+        return statement
 
     @contextmanager
     def _connection(self) -> Iterator[duckdb.DuckDBPyConnection]:
         """One whose work was cut short is closed, with whatever result it still holds."""
+        with self._lock:
+            database = self._database = self._database or self._open()
+            idle = self._idle
+            connection = idle.pop() if idle else None
         try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._database.cursor().execute("USE store")
-        try:
+            connection = connection or database.cursor().execute("USE store")
             yield connection
-        except BaseException:
-            connection.close()
+        except BaseException as error:
+            if connection:
+                connection.close()
+            with self._lock:
+                # As after a failed checkpoint: DuckDB refuses all further work on this file.
+                if isinstance(error, duckdb.FatalException) and self._database is database:
+                    self._database, self._idle = None, []
+                    self._loop.call_soon_threadsafe(self.on_data_lost)
             raise
-        self._idle.append(connection)
+        idle.append(connection)
+
+    def _open(self) -> duckdb.DuckDBPyConnection:
+        self._delete_files()
+        files = Path(tempfile.mkdtemp(prefix=_FILES_PREFIX, dir=self._directory))
+        database = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "python_enable_replacements": False,
+                "memory_limit": f"{self._memory_limit}B",
+                "temp_directory": str(files / "spill"),
+            }
+        )
+        optimizers = {name for (name,) in database.execute("FROM duckdb_optimizers()").fetchall()}
+        return database.execute(
+            f"SET disabled_optimizers = '{','.join(optimizers.difference(_OPTIMIZERS.split()))}';"
+            f"ATTACH {quote_literal(str(files / 'store.duckdb'))} AS store"
+            f" (ROW_GROUP_SIZE {_ROW_GROUP_SIZE}, STORAGE_VERSION 'latest');"
+            "SET enable_external_access = false; SET lock_configuration = true"
+        )
+
+    def _delete_files(self) -> None:
+        for files in self._directory.glob(f"{_FILES_PREFIX}*"):
+            shutil.rmtree(files, ignore_errors=True)
 
 
 class Job(Generic[Result]):
@@ -178,5 +200,5 @@ class Job(Generic[Result]):
                 finally:
                     with self._lock:
                         self._running = None
-        except (duckdb.Error, pyarrow.ArrowException) as error:
+        except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
             raise EngineError(str(error).partition("\n")[0]) from error

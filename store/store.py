@@ -39,7 +39,8 @@ class Store:
         self.caches: dict[str, Cache] = {}
         self._directory = directory
         self._builder = Builder(upstream, engine, self._copies)
-        self._creating: dict[str, Cache] = {}
+        engine.on_data_lost = self._on_data_lost
+        self.creating: dict[str, Cache] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._mentions: dict[str, re.Pattern[bytes]] = {}
@@ -59,21 +60,21 @@ class Store:
     async def create(self, definition: Definition, report: Report) -> Copy:
         """Nothing is recorded until the cache can serve, so a failure or a cancel leaves nothing."""
         name = definition.name
-        if name in self.caches or name in self._creating:
+        if name in self.caches or name in self.creating:
             problem = "already exists" if name in self.caches else "is being created by another session"
             raise PgError(
                 SqlState.DUPLICATE_OBJECT,
                 f'cache "{name}" {problem}',
                 hint="Choose another name, or DROP CACHE first.",
             )
-        cache = self._creating[name] = Cache(definition, self._builder, self._on_change)
+        cache = self.creating[name] = Cache(definition, self._builder, self._on_change)
         try:
             copy = await cache.refresh(report)
             self._save(name, definition)
             self._adopt(cache)
             return copy
         finally:
-            del self._creating[name]
+            del self.creating[name]
             self._on_change()
 
     async def refresh(self, name: str, report: Report) -> Copy:
@@ -146,7 +147,7 @@ class Store:
         return copy.dictionaries[column.name]
 
     def _copies(self) -> Iterator[Copy]:
-        return (cache.copy for cache in (self.caches | self._creating).values() if cache.copy)
+        return (cache.copy for cache in (self.caches | self.creating).values() if cache.copy)
 
     def _adopt(self, cache: Cache) -> None:
         name = cache.definition.name
@@ -161,6 +162,11 @@ class Store:
             self._directory.save(filter(None, definitions.values()))
         except OSError as error:
             raise PgError(SqlState.IO_ERROR, f"could not save the cache definitions: {error.strerror}") from error
+
+    def _on_data_lost(self) -> None:
+        log.warning("the engine failed and lost its data; rebuilding every cache")
+        for cache in self.caches.values():
+            cache.lose_copy()
 
     def _on_change(self) -> None:
         self._mentions = {name: _mention_pattern(cache) for name, cache in self.caches.items()}

@@ -1,6 +1,7 @@
 """The service role's connections to PostgreSQL. They only ever read."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ SNAPSHOT_SQL = (
 )
 
 _OLDEST_SERVER = 14
+_CATALOG_SECONDS = 10
 _SETTINGS = {
     "application_name": "pgwide",
     "search_path": "pg_catalog",
@@ -65,7 +67,8 @@ def as_pg_errors() -> Iterator[None]:
             sqlstate, message, detail=fields.get("detail"), hint=fields.get("hint"), position=position
         ) from error
     except (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
-        raise PgError(SqlState.CONNECTION_FAILURE, str(error) or "the connection timed out") from error
+        reason = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
+        raise PgError(SqlState.CONNECTION_FAILURE, f"no connection: {reason or 'timed out'}") from error
 
 
 class Upstream:
@@ -110,9 +113,9 @@ class Upstream:
         async with self._held() as connection, connection.transaction(isolation="repeatable_read"):
             return await read_tables(connection, oids, follow_keys=False)
 
-    async def routines(self, functions: Names, operators: Names, schemas: Names) -> list[Routine]:
+    async def routines(self, schemas: Names, functions: Names, operators: Names, cast_types: Names) -> list[Routine]:
         async with self._held() as connection:
-            return await read_routines(connection, functions, operators, schemas)
+            return await read_routines(connection, schemas, functions, operators, cast_types)
 
     @asynccontextmanager
     async def _held(self) -> AsyncIterator[Connection]:
@@ -121,7 +124,12 @@ class Upstream:
                 if self._sentinel is None or self._sentinel.is_closed():
                     self._sentinel = await self._connect()
                     self._sentinel.add_termination_listener(self._on_lost)
-                yield self._sentinel
+                try:
+                    async with asyncio.timeout(_CATALOG_SECONDS):
+                        yield self._sentinel
+                except TimeoutError:  # Clients are waiting, and the connection may be dead without a sign.
+                    self._sentinel.terminate()
+                    raise
 
     def _on_lost(self, _connection: object) -> None:
         self.epoch += 1

@@ -1,18 +1,20 @@
 """What each cache command does. They take effect at once: ROLLBACK does not undo them."""
 
+import asyncio
 from dataclasses import dataclass
 
 from accelerator.accelerator import Accelerator
+from accelerator.detour import Detour, deadline, interruptible
 from accelerator.probe import read_mode
-from catalog.definitions import Definition
 from catalog.tables import quote_identifier
+from pgwire.backend import FAILED
 from pgwire.batch import Batch
 from pgwire.errors import PgError, SqlState, notice
 from pgwire.frontend import Bind
 from proxy.commands.syntax import Command, Verb
 from proxy.commands.tables import Cell, Result
 from proxy.relay import Relay
-from store.builder import Copy
+from rewriter.refusal import Refusal
 from store.cache import Cache, State
 from store.upstream import SNAPSHOT_SQL, Snapshot
 
@@ -23,11 +25,11 @@ _CALLER = (
     f"pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, {SNAPSHOT_SQL}, "
     "(SELECT pg_catalog.string_agg(pg_catalog.quote_ident(name), ', ') "
     "FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS name), "
-    + ", ".join(f"pg_catalog.current_setting('{name}')" for name in _KEPT_SETTINGS)
+    + ", ".join(f"pg_catalog.current_setting('{name}')" for name in ("statement_timeout", *_KEPT_SETTINGS))
 )
 _DETAILS = {
     State.STALE: "Its tables were written. REFRESH CACHE brings it back.",
-    State.VALIDATING: "Something committed; checking whether in its tables.",
+    State.VALIDATING: "Something committed. It serves again once a check shows that its tables are unchanged.",
 }
 
 
@@ -35,6 +37,7 @@ _DETAILS = {
 class _Caller:
     has_written: bool
     snapshot: Snapshot
+    statement_timeout: str
     settings: dict[str, str]
 
 
@@ -52,7 +55,7 @@ class CommandRunner:
             case Verb.SHOW_HELP:
                 return Result("SHOW", [verb.value for verb in Verb])
             case Verb.SHOW_MODE:
-                mode, complaint = read_mode(*await self._ask("SELECT pg_catalog.current_setting('pgwide.mode', true)"))
+                mode, complaint = read_mode(await self._show("pgwide.mode"))
                 if complaint:
                     self._relay.tell(complaint)
                 return Result("SHOW", [(mode,)])
@@ -74,7 +77,10 @@ class CommandRunner:
     async def _administer(self, command: Command, caller: _Caller) -> Result:
         store, name, tag = self._store, command.name, f"{command.verb.name} CACHE"
         if command.verb is Verb.SHOW_CACHES:
-            return Result("SHOW", [_describe(cache, caller.snapshot) for _, cache in sorted(store.caches.items())])
+            return Result(
+                "SHOW",
+                [_describe(cache, caller.snapshot) for _, cache in sorted((store.caches | store.creating).items())],
+            )
         if command.tolerant and (name in store.caches) == (command.verb is Verb.CREATE):
             self._relay.tell(
                 notice(f'cache "{name}" {"already exists" if name in store.caches else "does not exist"}, skipping')
@@ -90,26 +96,27 @@ class CommandRunner:
                 detail="A cache holds only committed rows.",
                 hint="COMMIT first.",
             )
-        elif command.definition:
-            await self._create(command.definition.model_copy(update={"settings": caller.settings}))
         else:
-            async with self._relay.cancellable():
-                self._announce(await store.refresh(name, self._relay.tell))
+            await self._build(command, caller)
         return Result(tag)
 
-    async def _create(self, definition: Definition) -> None:
-        async with self._relay.cancellable():
-            copy = await self._store.create(definition, self._relay.tell)
+    async def _build(self, command: Command, caller: _Caller) -> None:
+        tell, hint = self._relay.tell, None
+        async with interruptible(self._relay, deadline(asyncio.get_running_loop().time(), caller.statement_timeout)):
+            if command.definition:
+                copy = await self._store.create(
+                    command.definition.model_copy(update={"settings": caller.settings}), tell
+                )
+                hint = "It is a snapshot: once its tables are written, it serves again after REFRESH CACHE."
+            else:
+                copy = await self._store.refresh(command.name, tell)
         for note in copy.notes:
-            self._relay.tell(notice("the cache differs from its definition", detail=note))
-        self._announce(copy, hint="It is a snapshot: once its tables are written, it serves again after REFRESH CACHE.")
-
-    def _announce(self, copy: Copy, hint: str | None = None) -> None:
-        self._relay.tell(notice(f'cache "{copy.wide.name}" is ready, with {copy.wide.rows:,} rows', hint=hint))
+            tell(notice("the cache differs from its definition", detail=note))
+        tell(notice(f'cache "{command.name}" is built, with {copy.wide.rows:,} rows', hint=hint))
 
     async def _authorised_caller(self) -> _Caller:
         upstream = self._store.upstream
-        is_member, wrote, snapshot, *settings = await self._ask(_CALLER, upstream.role)
+        is_member, wrote, snapshot, path, timeout, *settings = await self._ask(_CALLER, upstream.role)
         if is_member != "t":
             raise PgError(
                 SqlState.INSUFFICIENT_PRIVILEGE,
@@ -117,8 +124,20 @@ class CommandRunner:
                 detail=f'Only members of the service role "{upstream.role}" may.',
                 hint=f"Ask for GRANT {quote_identifier(upstream.role)} TO your role. EXPLAIN CACHE needs no grant.",
             )
-        kept = dict(zip(("search_path", *_KEPT_SETTINGS), settings, strict=True))
-        return _Caller(wrote == "t", Snapshot(snapshot, upstream.epoch), kept)
+        kept = {"search_path": path, **dict(zip(_KEPT_SETTINGS, settings, strict=True))}
+        return _Caller(wrote == "t", Snapshot(snapshot, upstream.epoch), timeout, kept)
+
+    async def _show(self, setting: str) -> str:
+        """By SHOW, which unlike a select takes no snapshot. It fails for a variable that was never set."""
+        if self._relay.pipeline.status == FAILED or not self._relay.pipeline.between_statements:
+            return (await self._ask("SELECT pg_catalog.current_setting($1, true)", setting))[0]
+        detour = Detour(self._relay)
+        reply = detour.next_batch.run(f"SHOW {setting}".encode())
+        try:
+            await detour.send(last=True)
+        except Refusal:
+            await detour.abandon()
+        return "" if not reply.pieces else (reply.rows[0][0] or b"").decode(errors="replace")
 
     async def _ask(self, sql: str, *values: str) -> list[str]:
         batch = Batch()

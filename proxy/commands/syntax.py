@@ -177,6 +177,9 @@ class _Parser:
             raise self._syntax_error()
         first, offset = self._at, self._position() - 1
         while self._peek() not in (";", ""):
+            if self._tokens[self._at].token == pg.PARAM:
+                message, hint = "cache commands take no parameters", "Write the values into the select."
+                raise PgError(SqlState.UNDEFINED_PARAMETER, message, hint=hint, position=self._position())
             self._at += 1
         return offset, self._text(first, self._at)
 
