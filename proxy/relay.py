@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from pgwire.backend import IDLE
+from pgwire.backend import IDLE, ready_for_query
 from pgwire.batch import OURS, Batch, Reply
 from pgwire.errors import PgError, SqlState
 from pgwire.framing import CONTINUED, Piece, Splitter
-from pgwire.frontend import FLUSH, Execute
+from pgwire.frontend import FLUSH, PORTAL, STATEMENT, SYNC, Execute, close
 from pgwire.pipeline import Pipeline
 from proxy.endpoint import Endpoint
 
@@ -99,6 +99,17 @@ class Relay:
         batch.add(Execute(OURS + b"_aborts_this_statement").encode())
         await self.exchange(batch)
         self.tell(error)
+
+    def end_query(self, answer: bytes = b"") -> None:
+        """End a simple query that was answered here. It destroys the unnamed statement and portal, like any other.
+
+        After an answer there is nothing to commit and the status is known, so the client need not wait.
+        """
+        if answer:
+            self.client.write(answer + ready_for_query(self.pipeline.status))
+        self.forward(close(STATEMENT, b""), Reply())
+        self.forward(close(PORTAL, b""), Reply())
+        self.forward(SYNC, Reply() if answer else None)
 
     def tell(self, notice: PgError) -> None:
         self.client.write(notice.encode())

@@ -1,11 +1,19 @@
-"""What the proxy remembers of a client's prepared statements."""
+"""What the proxy remembers of a client's statements."""
 
 from dataclasses import dataclass
 
+from accelerator.accelerator import postgres_route
 from pgwire.frontend import Parse
 from proxy.commands.syntax import Command
+from rewriter.refusal import Reason
 
 _MAX_STATEMENTS = 2_000
+
+
+@dataclass(slots=True)
+class Routes:
+    last: str = postgres_route(Reason.NO_STATEMENT)  # What SHOW pgwide.last_route says.
+    bound: str = last  # What it will say once the latest Bind, which was relayed, is executed.
 
 
 @dataclass(slots=True)

@@ -1,20 +1,10 @@
 """Whether a query's filter keeps only rows that a cache's filter kept. Constants are already values."""
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from catalog.types import Kind
-from rewriter.scalars import Op, Operation, Scalar, Value
+from rewriter.scalars import COMPARE, Op, Operation, Scalar, Value
 
-_HOLDS: dict[Op, Callable[[Any, Any], bool]] = {
-    Op.EQUAL: operator.eq,
-    Op.NOT_EQUAL: operator.ne,
-    Op.LESS: operator.lt,
-    Op.LESS_OR_EQUAL: operator.le,
-    Op.GREATER: operator.gt,
-    Op.GREATER_OR_EQUAL: operator.ge,
-}
 _UPPER, _LOWER = (Op.LESS, Op.LESS_OR_EQUAL), (Op.GREATER, Op.GREATER_OR_EQUAL)
 
 
@@ -47,16 +37,16 @@ def _implies(fact: Scalar, wanted: Scalar) -> bool:
         return False
     (_, op, values), (_, wanted_op, limits) = have, want
     if op in (Op.EQUAL, Op.IN):
-        test = _HOLDS[Op.EQUAL if wanted_op is Op.IN else wanted_op]
+        test = COMPARE[Op.EQUAL if wanted_op is Op.IN else wanted_op]
         return all(any(test(value, limit) for limit in limits) for value in values)
     if any(op in side and wanted_op in side for side in (_UPPER, _LOWER)):
-        return _HOLDS[wanted_op](values[0], limits[0]) or (values == limits and op in (Op.LESS, Op.GREATER))
+        return COMPARE[wanted_op](values[0], limits[0]) or (values == limits and op in (Op.LESS, Op.GREATER))
     return op is wanted_op and values == limits
 
 
 def _restriction(scalar: Scalar) -> tuple[Scalar, Op, list[object]] | None:
     """A comparison with constants, as (subject, operator, constants), where Python compares them alike."""
-    if not isinstance(scalar, Operation) or scalar.op not in (*_HOLDS, Op.IN):
+    if not isinstance(scalar, Operation) or scalar.op not in (*COMPARE, Op.IN):
         return None
     subject, *constants = scalar.args
     # Python compares integers and decimals by value, so their widening can be looked through.

@@ -6,10 +6,12 @@ Operands are already of one form, and no result can overflow its own.
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from catalog.types import BOOL, INT2, INT8, INTEGER_MAX, Kind, Type
 
@@ -44,6 +46,17 @@ class Op(Enum):
     MAX = auto()
     AT_MIN = auto()  # The first argument, from a row where the second is least.
     AT_MAX = auto()
+
+
+# On the values of constants. Python orders strings by code point, which is the bytewise order of UTF-8.
+COMPARE: dict[Op, Callable[[Any, Any], bool]] = {
+    Op.EQUAL: operator.eq,
+    Op.NOT_EQUAL: operator.ne,
+    Op.LESS: operator.lt,
+    Op.LESS_OR_EQUAL: operator.le,
+    Op.GREATER: operator.gt,
+    Op.GREATER_OR_EQUAL: operator.ge,
+}
 
 
 @dataclass(frozen=True, slots=True)

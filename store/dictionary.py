@@ -5,24 +5,13 @@ which whole row groups can be skipped. Codes follow the clustering: in a table c
 the cities of a region have adjacent codes, so a filter on a city skips the other regions too.
 """
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rewriter.scalars import OneOf, Op, Operation, Scalar, Stored, Value
+from rewriter.scalars import COMPARE, OneOf, Op, Operation, Scalar, Stored, Value
 
 MAX_VALUES = 5_000
 MAX_VALUE_LENGTH = 200
-
-# Python orders strings by code point, which is the bytewise order of UTF-8.
-_TESTS: dict[Op, Callable[[str, str], bool]] = {
-    Op.EQUAL: operator.eq,
-    Op.NOT_EQUAL: operator.ne,
-    Op.LESS: operator.lt,
-    Op.LESS_OR_EQUAL: operator.le,
-    Op.GREATER: operator.gt,
-    Op.GREATER_OR_EQUAL: operator.ge,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +33,8 @@ def passing_codes(test: Scalar) -> tuple[Coded, set[int]] | None:
         case Operation(Op.IN, (Coded() as column, *items)):
             wanted = {item.value if isinstance(item, Value) else None for item in items}
             return None if None in wanted else (column, _codes(column, wanted.__contains__))
-        case Operation(op, (Coded() as column, Value(str() as text))) if op in _TESTS:
-            return column, _codes(column, lambda value: _TESTS[op](value, text))
+        case Operation(op, (Coded() as column, Value(str() as text))) if op in COMPARE:
+            return column, _codes(column, lambda value: COMPARE[op](value, text))
         case Operation(Op.AND | Op.OR as op, args):
             parts = [part for part in map(passing_codes, args) if part]
             if len(parts) == len(args) and len({column for column, _ in parts}) == 1:

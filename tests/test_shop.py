@@ -29,7 +29,7 @@ def expecting_cache(*patterns):
 # By setup, the cases that a cache must answer. The rest may take any route.
 FROM_CACHE = {
     "flat": expecting_cache("preserved/*"),
-    "wide": expecting_cache("preserved/*"),
+    "wide": expecting_cache("preserved/*") | named("joins/left_*", "joins/role_*", "semantics/collated_*"),
 }
 
 
