@@ -58,6 +58,7 @@ class Accelerator:
                 async with _detour(client) as detour:
                     execution = await self._prepare(detour, Request(sql), parsed, explaining=True)
                     reduced = await execution.reduce(head_start)
+                    detour.next_batch.tidy()
                     await detour.send(last=True)
         except Refusal as refusal:
             if refusal.reason is Reason.ERROR and isinstance(refusal.__cause__, PgError):

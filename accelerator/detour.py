@@ -77,11 +77,11 @@ class Detour:
         if self._failed:
             batch = Batch()
             batch.add(SYNC)
-            batch.tidy()
+        batch.tidy()
         if self._savepoint:
             batch.run(b"ROLLBACK TO " + OURS)
             batch.run(b"RELEASE " + OURS)
-        if self._used and batch.requests:
+        if self._used:
             await self.client.exchange(batch)
             if batch.error:
                 raise batch.error

@@ -9,8 +9,8 @@ from accelerator.head_start import HeadStart
 from accelerator.planner import Planned
 from accelerator.probe import Probe, Request
 from accelerator.routing import too_many_rows
-from pgwire.batch import Reply
-from pgwire.frontend import PORTAL, TEXT, Bind, Execute, close, describe, each_format
+from pgwire.batch import OURS, Reply
+from pgwire.frontend import PORTAL, STATEMENT, TEXT, Bind, Execute, Parse, close, describe, each_format
 from pgwire.values import array_literal
 from rewriter.plan import Reduction
 from rewriter.refusal import Reason, Refusal
@@ -42,8 +42,13 @@ class Execution:
         try:
             for reduction in self.planned.plan.reductions:
                 query = await self._narrowed(reduction)
+                job = head_start.fetch(query, allowance)
+                if reduction is self.planned.plan.reductions[-1]:  # PostgreSQL parses while the engine works.
+                    finish = Parse(OURS, self.planned.plan.finish.encode(), self.probe.parameter_types)
+                    self.detour.next_batch.add(finish.encode())
+                    await self.detour.send()
                 async with self.detour.interruptible():
-                    columns = await head_start.fetch(query, allowance)
+                    columns = await job.result()
                 allowance -= len(columns[0])
                 results.append((query, columns))
         except ResultTooLarge as error:
@@ -61,11 +66,8 @@ class Execution:
         portal, asked_rows = self.request.bind.portal, self.request.max_rows
         client_limits = 0 < asked_rows <= MAX_RESULT_ROWS
         batch = self.detour.next_batch
-        batch.open(
-            self.planned.plan.finish.encode(),
-            self.probe.parameter_types,
-            replace(bind, portal=portal, result_formats=self.request.bind.result_formats),
-        )
+        batch.add(Bind(portal, OURS, bind.formats, bind.values, self.request.bind.result_formats).encode())
+        batch.add(close(STATEMENT, OURS))  # A portal outlives its statement.
         description = batch.add(describe(PORTAL, portal))
         # The portal took its snapshot at Bind: no earlier than the cache's, and no later than this one.
         later = batch.run(f"SELECT {SNAPSHOT_SQL}".encode()) if self.planned.reads_postgres else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rewriter.scalars import EngineQuery
-from store.engine import Columns, Engine
+from store.engine import Columns, Engine, Job
 
 
 @dataclass(slots=True)
@@ -22,24 +22,24 @@ class HeadStart:
         self._engine, self._guess = engine, guess
         self._expected = guess.request
         self._asked: tuple[EngineQuery, int] | None = None
-        self._early = engine.fetch(*guess.request) if guess.request and guess.repeated else None
+        self._job = engine.fetch(*guess.request) if guess.request and guess.repeated else None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._discard()
+        self._stop()
         self._guess.request = None if error_type else self._asked
         self._guess.repeated = self._guess.request == self._expected
 
-    async def fetch(self, query: EngineQuery, max_rows: int) -> Columns:
+    def fetch(self, query: EngineQuery, max_rows: int) -> Job[Columns]:
+        """The job is stopped when the next is asked for, or the statement ends."""
+        if not (self._job and self._asked is None and self._expected == (query, max_rows)):
+            self._stop()
+            self._job = self._engine.fetch(query, max_rows)
         self._asked = self._asked or (query, max_rows)
-        if self._early and self._expected == (query, max_rows):
-            return await self._early.result()
-        self._discard()
-        return await self._engine.fetch(query, max_rows).result()
+        return self._job
 
-    def _discard(self) -> None:
-        if self._early:
-            self._early.stop()
-        self._early = None
+    def _stop(self) -> None:
+        if self._job:
+            self._job.stop()

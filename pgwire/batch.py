@@ -71,18 +71,14 @@ class Batch:
         self.requests.append((message, Reply()))
         return self.requests[-1][1]
 
-    def open(self, sql: bytes, types: tuple[int, ...], bind: Bind) -> None:
-        """Bind `sql` to the portal that `bind` names. A portal outlives its statement."""
-        self.add(Parse(OURS, sql, types).encode())
-        self.add(Bind(bind.portal, OURS, bind.formats, bind.values, bind.result_formats).encode())
-        self.add(close(STATEMENT, OURS))
-
     def run(self, sql: bytes, types: tuple[int, ...] = (), bind: Bind = NO_VALUES) -> Reply:
         return self.query(sql, types, bind, described=False)[1]
 
     def query(self, sql: bytes, types: tuple[int, ...], bind: Bind, *, described: bool = True) -> tuple[Reply, Reply]:
         """Run `sql` with the values and formats of `bind`: its row description, and its rows."""
-        self.open(sql, types, Bind(OURS, OURS, bind.formats, bind.values, bind.result_formats))
+        self.add(Parse(OURS, sql, types).encode())
+        self.add(Bind(OURS, OURS, bind.formats, bind.values, bind.result_formats).encode())
+        self.add(close(STATEMENT, OURS))
         description = self.add(describe(PORTAL, OURS)) if described else Reply()
         rows = self.add(Execute(OURS).encode())
         self.add(close(PORTAL, OURS))

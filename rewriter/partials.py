@@ -16,13 +16,18 @@ class PartialRows:
     def __init__(self, match: Match, *, grouped: bool) -> None:
         self.match, self._grouped = match, grouped
         self._outputs: dict[Hashable, Scalar | Measure] = {}
-        count = self.column(Measure(Op.COUNT, (), None, COUNT) if grouped else Value(1, COUNT))
-        # How many rows of the join one partial row stands for. A row padded by an outer join is one.
-        self.weight: Expr = Construct(Syntax.COALESCE, (count, Number("1"))) if match.nullable else count
+        self._count = Measure(Op.COUNT, (), None, COUNT) if grouped else Value(1, COUNT)
+
+    @property
+    def weight(self) -> Expr:
+        """How many rows of the join one partial row stands for. A row padded by an outer join is one."""
+        count = self.column(self._count)
+        return Construct(Syntax.COALESCE, (count, Number("1"))) if self.match.nullable else count
 
     @property
     def query(self) -> EngineQuery:
-        return EngineQuery(self.match.cache.table, tuple(self._outputs.values()), self.match.filter, self._grouped)
+        outputs = tuple(self._outputs.values()) or (self._count,)
+        return EngineQuery(self.match.cache.table, outputs, self.match.filter, self._grouped)
 
     def lower(self, expr: Expr) -> Scalar | None:
         return self.match.roles.lowering.lower(expr) if self.match.covers(refs(expr)) else None
