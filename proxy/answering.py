@@ -5,9 +5,10 @@ from functools import partial
 from accelerator.accelerator import Accelerator, Answer, postgres_route
 from accelerator.probe import Request
 from pgwire.backend import FAILED
+from pgwire.batch import Reply
 from pgwire.errors import PgError
 from pgwire.framing import Piece, frame
-from pgwire.frontend import Bind, Execute
+from pgwire.frontend import SYNC, Bind, Execute
 from proxy.relay import Relay, Watcher
 from proxy.statements import Prepared, Routes
 from rewriter.refusal import Reason, Refusal
@@ -57,6 +58,8 @@ class Answering:
         try:
             answer = await self._accelerator.answer(self._relay, request)
         except Refusal as refusal:
+            if not prepared:  # PostgreSQL 18 cannot take a simple query in the middle of our pipeline.
+                self._relay.forward(SYNC, Reply())
             self._routes.last = postgres_route(refusal.reason)
             return None
         except PgError as error:
