@@ -245,8 +245,8 @@ def _merged_column(join_type: int, left: Expr, right: Expr) -> Expr:
         if INTEGER_MAX[kept.type.oid] > INTEGER_MAX[other.type.oid]:
             return kept
         return other if join_type == pg.JOIN_INNER else coalesced
-    if kept.type.equal_means_identical(other.type):
-        return coalesced
+    if kept.type.equal_means_identical(other.type):  # Such as varchar and text: the left's type wins.
+        return kept if kept is left and kept.type.collation == other.type.collation else coalesced
     raise unsupported("USING on columns of different types")  # Either may supply the value.
 
 
