@@ -97,6 +97,8 @@ class Accelerator:
         async with detour.interruptible():
             seen = Snapshot(session.snapshot, store.upstream.epoch)
             snapshot, copies = await store.current(caches, seen, wait=forced or explaining)
+        if snapshot != seen:  # Rows from a later snapshot need privileges that are no older than they are.
+            session = await probe(detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=False)
         planned = await self._planner.plan(detour, request, parsed, session, snapshot, copies)
         max_rows = routing.MAX_PARTIAL_ROWS if forced else routing.affordable_rows(planned.plan, parsed.cost)
         return Execution(store, detour, request, session, planned, snapshot, copies, max_rows)

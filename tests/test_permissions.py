@@ -6,8 +6,8 @@ from proxy.demo.postgres import ThrowawayServer
 from proxy.demo.process import ProxyProcess
 from tests.support.comparison import check
 from tests.support.database import FORCE
-from tests.support.sales import SCHEMA, TOTALS
-from tests.support.wire import Client
+from tests.support.sales import SCHEMA, TOTALS, wait_for_lock_wait
+from tests.support.wire import Client, query
 
 
 @pytest.fixture
@@ -36,6 +36,16 @@ def test_a_subquery_that_postgres_optimises_away_is_not_run_unchecked(sales, gue
     sql = "SELECT 1 FROM (SELECT (SELECT count(DISTINCT amount) FROM sale)) AS unused"
     guest(sql, "postgres:error")
     assert sales.guest.simple(f"EXPLAIN CACHE {sql}").sqlstate == "42501"
+
+
+def test_a_revoke_applies_to_a_statement_that_is_waiting_for_its_cache(sales, guest):
+    sales.direct.must("GRANT SELECT ON sale TO PUBLIC")
+    holder = sales.connect(proxied=False)
+    holder.must("BEGIN; LOCK city")
+    sales.guest.send(query("SELECT sum(amount) FROM sale"))
+    wait_for_lock_wait(sales)
+    holder.must("REVOKE SELECT ON sale FROM PUBLIC; COMMIT")
+    assert (sales.guest.reply().sqlstate, sales.guest.route()) == ("42501", "postgres:error")
 
 
 def test_row_security(sales, guest):
