@@ -36,7 +36,7 @@ class Relay:
         self._outbox: list[bytes] = []
         self._sink: Reply | Watcher | None = None
         self._drained: asyncio.Future[None] | None = None
-        self._cancelled = False
+        self._cancelled = self._terminated = False
         self._cancellable: asyncio.Task[object] | None = None
 
     @property
@@ -74,6 +74,7 @@ class Relay:
                 relayed.append(self._sink(piece) or piece.data)
             elif piece.tag == b"E" and (error := PgError.decode(piece.body)).severity != "ERROR":
                 relayed.append(error.encode())
+                self._terminated = True
             else:
                 self._sink.add(piece)
         self.client.write(b"".join(relayed))
@@ -92,6 +93,8 @@ class Relay:
         for message, reply in batch.requests:
             self.forward(message, reply)
         await self.drain()
+        if self._terminated or self.pipeline.lost:
+            raise ConnectionResetError("PostgreSQL has ended the session")
 
     async def fail(self, error: PgError) -> None:
         """Send an error of ours, and put the server where its own would have: aborted, waiting for a Sync."""

@@ -77,7 +77,8 @@ class Session:
         if task.cancelled():
             return
         if error := task.exception():  # The connection is in an unknown state.
-            log.error("closing a session after an internal error", exc_info=error)
+            if not isinstance(error, ConnectionError):
+                log.error("closing a session after an internal error", exc_info=error)
             self.relay.client.close()
             return
         self._task = None
