@@ -1,8 +1,9 @@
 """One statement's way: parse, probe, prove the cache current, plan, reduce, finish."""
 
 import logging
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from accelerator import routing
@@ -14,10 +15,16 @@ from accelerator.probe import Mode, Request, is_forced, probe
 from pgwire.errors import PgError
 from rewriter.plan import Plan
 from rewriter.refusal import Reason, Refusal
+from rewriter.scalars import EngineQuery
+from store.engine import Columns
+from store.freshness import Demand
+from store.snapshot import Snapshot
 from store.store import Store
-from store.upstream import Snapshot
+from store.upkeep.fold import Unmerged
 
 log = logging.getLogger(__name__)
+
+_ATTEMPTS = 3  # A statement that waited for one merge can be overtaken by the next.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +48,7 @@ class Accelerator:
         parsed = await self._planner.parse(request.sql)
         with HeadStart(self.store.engine, parsed.guess) as head_start:
             async with _detour(client) as detour:
-                execution = await self._prepare(detour, request, parsed, explaining=False)
-                reduced = await execution.reduce(head_start)
+                execution, reduced = await self._reduce(detour, request, parsed, head_start, explaining=False)
                 rows = await execution.finish([column for _, columns in reduced for column in columns])
         detour.raise_if_interrupted()
         plan = execution.planned.plan
@@ -56,8 +62,7 @@ class Accelerator:
             parsed = await self._planner.parse(sql)
             with HeadStart(self.store.engine, parsed.guess) as head_start:
                 async with _detour(client) as detour:
-                    execution = await self._prepare(detour, Request(sql), parsed, explaining=True)
-                    reduced = await execution.reduce(head_start)
+                    execution, reduced = await self._reduce(detour, Request(sql), parsed, head_start, explaining=True)
                     detour.next_batch.tidy()
                     await detour.send(last=True)
         except Refusal as refusal:
@@ -76,8 +81,10 @@ class Accelerator:
         lines += [("joined back", scan.table.name) for scan in plan.joined_back]
         return [*lines, ("finish", plan.finish)]
 
-    async def _prepare(self, detour: Detour, request: Request, parsed: Parsed, *, explaining: bool) -> Execution:
-        store = self.store
+    async def _reduce(
+        self, detour: Detour, request: Request, parsed: Parsed, head_start: HeadStart, *, explaining: bool
+    ) -> tuple[Execution, list[tuple[EngineQuery, Columns]]]:
+        store, started = self.store, time.monotonic()
         if not (explaining or parsed.needs_cost) and routing.is_cheap(parsed.cost) and not await is_forced(detour):
             routing.check_worth_planning(parsed.cost)
         session = await probe(
@@ -94,14 +101,30 @@ class Accelerator:
             )
         if not forced:
             routing.check_worth_planning(parsed.cost)
-        async with detour.interruptible():
-            seen = Snapshot(session.snapshot, store.upstream.epoch)
-            snapshot, copies = await store.current(caches, seen, wait=forced or explaining)
-        if snapshot != seen:  # Rows from a later snapshot need privileges that are no older than they are.
-            session = await probe(detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=False)
-        planned = await self._planner.plan(detour, request, parsed, session, snapshot, copies)
-        max_rows = routing.MAX_PARTIAL_ROWS if forced else routing.affordable_rows(planned.plan, parsed.cost)
-        return Execution(store, detour, request, session, planned, snapshot, copies, max_rows)
+        waits = forced or explaining
+        patience = routing.FORCED_PATIENCE_SECONDS if waits else routing.patience(parsed.cost)
+        demand = Demand(
+            Snapshot(session.snapshot, store.upstream.epoch), started, session.max_staleness, patience, waits
+        )
+
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            async with detour.interruptible():
+                views = await store.freshness.views(caches, demand)
+            with views:
+                if views.snapshot.text != session.snapshot:  # Later rows need privileges that are no older.
+                    session = await probe(
+                        detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=False
+                    )
+                planned = await self._planner.plan(detour, request, parsed, session, views)
+                max_rows = routing.MAX_PARTIAL_ROWS if forced else routing.affordable_rows(planned.plan, parsed.cost)
+                execution = Execution(store, detour, request, session, planned, views, max_rows, patience)
+                with suppress(Unmerged):
+                    return execution, await execution.reduce(head_start)
+            detour.next_batch.tidy()
+            async with detour.interruptible():
+                if not (attempts_left and await store.freshness.settle(views, planned.plan.caches, patience)):
+                    break
+        raise Refusal(Reason.BEHIND, "The cache has not caught up with the latest commits.", "Try again shortly.")
 
 
 @asynccontextmanager

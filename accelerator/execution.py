@@ -15,10 +15,11 @@ from pgwire.values import array_literal
 from rewriter.plan import Reduction
 from rewriter.refusal import Reason, Refusal
 from rewriter.scalars import EngineQuery, OneOf
-from store.builder import Copy
 from store.engine import Columns, EngineError, ResultTooLarge
+from store.freshness import Views
+from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.store import Store
-from store.upstream import SNAPSHOT_SQL, Snapshot
+from store.upkeep.fold import Unmerged
 
 MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to be good.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
@@ -31,18 +32,20 @@ class Execution:
     request: Request
     probe: Probe
     planned: Planned
-    snapshot: Snapshot
-    copies: list[Copy]
+    views: Views
     max_rows: int
+    patience: float
 
     async def reduce(self, head_start: HeadStart) -> list[tuple[EngineQuery, Columns]]:
+        """Raises Unmerged if it may succeed after a merge."""
+        self._check_one_snapshot()
         if self.planned.exceeds_rows >= self.max_rows:
             raise too_many_rows(self.max_rows)
         results, allowance = [], self.max_rows
         try:
             for reduction in self.planned.plan.reductions:
                 query = await self._narrowed(reduction)
-                job = head_start.fetch(query, allowance)
+                job = head_start.fetch(self.views.by_table[reduction.cache], query, allowance)
                 if reduction is self.planned.plan.reductions[-1]:  # PostgreSQL parses while the engine works.
                     finish = Parse(OURS, self.planned.plan.finish.encode(), self.probe.parameter_types)
                     self.detour.next_batch.add(finish.encode())
@@ -56,6 +59,8 @@ class Execution:
                 self.planned.exceeds_rows = self.max_rows
             raise too_many_rows(self.max_rows) from error
         except EngineError as error:  # Its text could quote a value that the client may not read.
+            if self.views.by_table[reduction.cache].has_changes:
+                raise Unmerged from error
             raise Refusal(Reason.ENGINE_ERROR, "The engine failed.", "The proxy's log says why.") from error
         return results
 
@@ -74,7 +79,7 @@ class Execution:
         rows = batch.add(Execute(portal, asked_rows if client_limits else MAX_RESULT_ROWS).encode())
         try:
             await self.detour.send(last=True)
-            if later and later.rows != [(self.snapshot.text.encode(),)]:
+            if later and not await self._is_current_at((later.rows[0][0] or b"").decode()):
                 raise Refusal(Reason.VALIDATING, "Something committed while the statement was being answered.")
             if [field.type_oid for field in description.fields] != [field.type_oid for field in self.probe.fields]:
                 raise Refusal(Reason.UNSUPPORTED_SQL, "The finishing query's columns are of other types.")
@@ -85,12 +90,25 @@ class Execution:
             raise
         return rows
 
+    def _check_one_snapshot(self) -> None:
+        """A stale cache shows an earlier state, never a mixture of two."""
+        snapshots = {self.views.by_table[wide].snapshot for wide in self.planned.plan.caches}
+        if len(snapshots | {self.views.snapshot} if self.planned.reads_postgres else snapshots) > 1:
+            raise Refusal(Reason.STALE, "A stale cache cannot be combined with rows of another age.", "REFRESH CACHE.")
+
+    async def _is_current_at(self, text: str) -> bool:
+        """Joined tables are read under one snapshot, but a function may have run under several."""
+        later = Snapshot(text, self.store.upstream.epoch)
+        if self.planned.calls_readers:
+            return later == self.views.snapshot
+        return await self.store.freshness.still_current(self.views, self.planned.plan.caches, later, self.patience)
+
     async def _narrowed(self, reduction: Reduction) -> EngineQuery:
         if not reduction.lookups:
             return reduction.query
-        copy = next(copy for copy in self.copies if copy.wide is reduction.cache)
+        view, roles = self.views.by_table[reduction.cache], reduction.query.roles
         async with self.detour.interruptible():
-            dictionaries = [await self.store.dictionary(copy, lookup.column) for lookup in reduction.lookups]
+            dictionaries = [await view.distinct_values(lookup.column, roles) for lookup in reduction.lookups]
         replies = [
             self.detour.next_batch.run(
                 lookup.sql.encode(),

@@ -1,6 +1,7 @@
 """From a probed statement to a plan: the rewriter's stages, with PostgreSQL asked in between."""
 
 import time
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from accelerator.detour import Detour
@@ -19,9 +20,8 @@ from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
 from rewriter.routines import check_routines
 from rewriter.tree import Call, Cast, Expr, Parameter, walk
-from store.builder import Copy
+from store.freshness import Views
 from store.store import Store
-from store.upstream import Snapshot
 
 MAX_SQL_BYTES = 256 << 10
 _COST_LIFETIME_SECONDS = 60
@@ -35,7 +35,7 @@ class Parsed:
     cost: float = 0
     cost_expires: float = 0
     guess: Guess = field(default_factory=Guess)
-    routines: tuple[tuple[Snapshot, tuple[str, ...]] | None, tuple[Routine, ...]] = None, ()
+    routines: tuple[Hashable, tuple[Routine, ...]] = None, ()
 
     @property
     def needs_cost(self) -> bool:
@@ -48,8 +48,12 @@ class Parsed:
 @dataclass(slots=True, eq=False)
 class Planned:
     plan: Plan
-    reads_postgres: bool  # Its finish may see rows, through a table or a user's function.
+    calls_readers: bool  # A user's function in it may read tables, at any of its steps.
     exceeds_rows: int = -1  # It has been seen to give more partial rows than this.
+
+    @property
+    def reads_postgres(self) -> bool:
+        return self.calls_readers or bool(self.plan.joined_back)
 
 
 @dataclass(slots=True, eq=False)
@@ -77,19 +81,11 @@ class Planner:
         except UnicodeError as error:
             raise Refusal(Reason.ERROR, "The statement is not valid UTF-8.") from error
 
-    async def plan(
-        self,
-        detour: Detour,
-        request: Request,
-        parsed: Parsed,
-        probe: Probe,
-        snapshot: Snapshot,
-        copies: list[Copy],
-    ) -> Planned:
+    async def plan(self, detour: Detour, request: Request, parsed: Parsed, probe: Probe, views: Views) -> Planned:
         async with detour.interruptible():
             try:
-                by_oid = await self._store.tables(probe.oids.values(), snapshot, copies)
-                routines = await self._routines(parsed, snapshot, probe.schemas)
+                by_oid = await self._store.tables(probe.oids.values(), views)
+                routines = await self._routines(parsed, views.catalog_version, probe.schemas)
             except PgError as error:  # On the service role's connection, so not the client's error.
                 raise Refusal(Reason.NOT_READY, "pgwide cannot read the catalog.") from error
             tables = {name: by_oid[oid] for name, oid in probe.oids.items() if oid in by_oid}
@@ -98,24 +94,23 @@ class Planner:
             )
         constants, types = await _ask(detour, request, analysed, probe.parameter_types)
         answers = Answers(constants, types, probe.parameter_types, any(each.user_defined for each in routines))
-        caches = [copy.wide for copy in copies]
+        caches = list(views.by_table)
 
         def make_plan() -> Planned:
             made = plan(analysed.bound, caches, answers, self._store.engine.capabilities)
-            return Planned(made, bool(made.joined_back) or answers.user_routines)
+            return Planned(made, any(each.may_read_tables for each in routines))
 
         known = (*answers.constants.values(), *answers.types.values(), answers.parameter_types)
         async with detour.interruptible():
             return await self._planned.get((analysed, *caches, *known), make_plan)
 
-    async def _routines(self, parsed: Parsed, snapshot: Snapshot, schemas: tuple[str, ...]) -> tuple[Routine, ...]:
-        """The catalog cannot have changed while the snapshot has not."""
+    async def _routines(self, parsed: Parsed, version: Hashable, schemas: tuple[str, ...]) -> tuple[Routine, ...]:
         key, routines = parsed.routines
-        if key != (snapshot, schemas):
+        if key != (version, schemas):
             statement = parsed.statement
             names = statement.functions, statement.operators, statement.cast_types
             routines = tuple(await self._store.upstream.routines(schemas + statement.schemas, *names))
-            parsed.routines = (snapshot, schemas), routines
+            parsed.routines = (version, schemas), routines
         return routines
 
 

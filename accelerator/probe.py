@@ -9,6 +9,7 @@ from enum import StrEnum, auto
 from functools import lru_cache
 
 from accelerator.detour import Detour
+from catalog.durations import parse_duration
 from pgwire.backend import Field
 from pgwire.batch import OURS, Reply
 from pgwire.errors import PgError, warning
@@ -16,7 +17,7 @@ from pgwire.frontend import BINARY, NO_VALUES, PORTAL, STATEMENT, Bind, Parse, c
 from pgwire.values import decode_array, decode_integer
 from rewriter.parse import Statement
 from rewriter.refusal import Reason, Refusal
-from store.upstream import SNAPSHOT_SQL
+from store.snapshot import SNAPSHOT_SQL
 
 # Partial rows and literals are read back right only under these.
 _REQUIRED = {"array_nulls": "on", "xmloption": "content", "transform_null_equals": "off"}
@@ -29,6 +30,7 @@ _CHEAP_PLANNING = {
 }
 _SETTINGS = (
     "pgwide.mode",
+    "pgwide.max_staleness",
     "transaction_isolation",
     "statement_timeout",
     "lc_monetary",
@@ -65,6 +67,7 @@ class Request:
 @dataclass(frozen=True, slots=True)
 class Probe:
     mode: Mode
+    max_staleness: float
     snapshot: str
     schemas: tuple[str, ...]
     oids: dict[str, int]  # By the name in the statement. A CTE's name may be missing.
@@ -83,6 +86,14 @@ def read_mode(setting: str) -> tuple[Mode, PgError | None]:
     except ValueError:
         hint = "Available values: auto, force, off."
         return Mode.OFF, warning(f'invalid value for parameter "pgwide.mode": "{setting}", so it is off', hint=hint)
+
+
+def read_staleness(setting: str) -> tuple[float, PgError | None]:
+    try:
+        return parse_duration(setting.strip() or "0"), None
+    except ValueError:
+        message = f'invalid value for parameter "pgwide.max_staleness": "{setting}", so it is 0'
+        return 0, warning(message, hint="Write a length of time, such as '30s' or '5 min'.")
 
 
 async def is_forced(detour: Detour) -> bool:
@@ -140,6 +151,9 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
     snapshot, wrote, schemas, replaced, *relations = (value or b"" for value in facts_reply.rows[0])
     detour.limit_time(settings["statement_timeout"])
     mode = _chosen_mode(detour, settings["pgwide.mode"])
+    max_staleness, complaint = read_staleness(settings["pgwide.max_staleness"])
+    if complaint:
+        detour.client.tell(complaint)
     _check_settings(settings, lc_monetary)
     if any(wrote):
         raise Refusal(Reason.TRANSACTION_WROTE, "The transaction has written, and must see its own changes.")
@@ -150,6 +164,7 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
             raise Refusal(Reason.ROW_SECURITY, f"Row security applies to {name}.")
     return Probe(
         mode,
+        max_staleness,
         snapshot.decode(),
         tuple(name.decode(errors="replace") for name in filter(None, decode_array(schemas)[1])),
         {

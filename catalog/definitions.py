@@ -2,17 +2,29 @@
 
 import fcntl
 import os
+import re
+import secrets
 from collections.abc import Iterable
+from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from catalog.durations import parse_duration
 
 FORMAT = 1
 
 
 class DataDirectoryError(Exception):
     """The data directory cannot be used. The message is one line, for the operator."""
+
+
+class Refresh(StrEnum):
+    ON_COMMIT = "on commit"
+    ON_DEMAND = "on demand"
+    EVERY = "every"
 
 
 class Definition(BaseModel):
@@ -24,6 +36,8 @@ class Definition(BaseModel):
     select: str | None = None
     fact: str | None = None  # The table of FOR TABLE, quoted.
     cluster_by: tuple[tuple[str, ...], ...] = ()  # Each a column, or a role and a column.
+    refresh: Refresh | None = None  # By default ON COMMIT where that works, and ON DEMAND elsewhere.
+    every: str | None = None  # The interval of EVERY, as written.
     settings: dict[str, str] = {}  # The creator's search_path and the like, under which the text is read.
     enabled: bool = True
 
@@ -31,7 +45,13 @@ class Definition(BaseModel):
     def _has_one_source(self) -> Self:
         if (self.select is None) == (self.fact is None):
             raise ValueError("a cache has either a select or a fact")
+        if (self.refresh is Refresh.EVERY) != bool(self.interval):
+            raise ValueError("REFRESH EVERY, and only that, has an interval")
         return self
+
+    @property
+    def interval(self) -> float | None:
+        return None if self.every is None else parse_duration(self.every)
 
 
 class _Header(BaseModel):
@@ -86,14 +106,29 @@ class DataDirectory:
             raise DataDirectoryError(f'cannot read "{self._file}": {error}') from error
 
     def save(self, definitions: Iterable[Definition]) -> None:
-        """Replace the file atomically and durably: a crash leaves the old one or the new one."""
         document = _Document(format=FORMAT, caches=list(definitions))
-        scratch = self._file.with_suffix(".new")
+        self._replace(self._file, document.model_dump_json(indent=2, exclude_none=True))
+
+    def instance(self) -> str:
+        """Twelve hex digits that tell this directory from any other. They are drawn when first asked for."""
+        file = self.path / "instance"
+        try:
+            with suppress(FileNotFoundError):
+                if re.fullmatch("[0-9a-f]{12}", known := file.read_text(errors="replace").strip()):
+                    return known
+            self._replace(file, drawn := secrets.token_hex(6))
+        except OSError as error:
+            raise DataDirectoryError(f'cannot use "{file}": {error.strerror}') from error
+        return drawn
+
+    def _replace(self, target: Path, text: str) -> None:
+        """Atomically and durably: a crash leaves the old file or the new one."""
+        scratch = target.with_suffix(".new")
         with scratch.open("w", encoding="utf-8") as file:
-            file.write(document.model_dump_json(indent=2, exclude_none=True) + "\n")
+            file.write(text + "\n")
             file.flush()
             os.fsync(file.fileno())
-        scratch.replace(self._file)
+        scratch.replace(target)
         directory = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(directory)

@@ -62,7 +62,7 @@ SELECT t.oid, format('%s.%I', typnamespace::regnamespace, typname) AS name, typt
            || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid))
            || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped)
            AS parts,
-       ARRAY(SELECT (oid, enumlabel)::text FROM pg_enum WHERE enumtypid = t.oid
+       ARRAY(SELECT (oid, xmin)::text FROM pg_enum WHERE enumtypid = t.oid
              UNION ALL SELECT (attnum, atttypid)::text FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
              ORDER BY 1)::text AS layout
 FROM pg_type t WHERE t.oid = ANY($1::oid[])
@@ -110,7 +110,8 @@ WITH named(name, procedure, is_operator, user_defined) AS (
 )
 SELECT name, bool_or(aggregate), bool_or(provolatile = 'v'), bool_or(proretset), bool_or(user_defined),
        bool_or(user_defined AND (for_domain OR is_operator AND NOT proisstrict
-                                 OR (aggregate OR is_operator) AND NOT for_own_type))
+                                 OR (aggregate OR is_operator) AND NOT for_own_type)),
+       bool_or(user_defined AND provolatile <> 'i')
 FROM described GROUP BY name ORDER BY name
 """
 
@@ -133,7 +134,8 @@ async def read_tables(connection: Connection, oids: Iterable[int], *, follow_key
             row["nspname"],
             row["relname"],
             tuple(columns[oid].values()),
-            files=tuple(zip(row["members"], row["files"], strict=True)),
+            members=tuple(row["members"]),
+            files=tuple(row["files"]),
             obstacle=row["obstacle"],
             readable=row["readable"],
             rows=row["rows"] or 0,
@@ -209,4 +211,5 @@ def _column_type(attribute: asyncpg.Record, types: dict[int, asyncpg.Record]) ->
         portable=not attribute["virtual"] and (carrier is not None or not unfaithful),
         domain=attribute["atttypid"] if attribute["atttypid"] != oid else 0,
         version="".join(part["layout"] for part in parts),
+        parts=tuple(part["oid"] for part in parts if part["oid"] >= FIRST_USER_OID),
     )

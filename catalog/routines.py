@@ -13,3 +13,4 @@ class Routine:
     returns_set: bool = False
     user_defined: bool = False
     shadowing: bool = False  # A user's might be chosen where the rewriter assumes the built-in one.
+    may_read_tables: bool = False

@@ -37,7 +37,8 @@ class Table:
     primary_key: frozenset[str] | None = None
     unique_keys: tuple[frozenset[str], ...] = ()  # Only those that prove uniqueness under plain `=`.
     foreign_keys: tuple[ForeignKey, ...] = ()
-    files: tuple[tuple[int, int], ...] = ()  # (OID, file number) of the table and all that inherit from it.
+    members: tuple[int, ...] = ()  # The OIDs of the table and of all that inherit from it.
+    files: tuple[int, ...] = field(default=(), compare=False)  # Their file numbers.
     obstacle: str | None = None  # What it is, if not a table whose changes can be detected: "a view".
     readable: bool = True  # By the service role, in full.
     rows: float = field(default=0, compare=False)  # The planner's estimate.

@@ -1,6 +1,6 @@
 """Column types, as far as pgwide has to understand them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 FIRST_USER_OID = 10_000  # Lower OIDs are assigned by PostgreSQL's own source code.
@@ -43,11 +43,18 @@ class Type:
     portable: bool = True  # False if its text depends on more than the value, and no carrier helps.
     domain: int = 0  # The OID of the domain that it stands for, if any.
     version: str = ""  # Changes when stored values would print differently, as after renaming a label.
+    parts: tuple[int, ...] = field(default=(), compare=False)  # The users' types among it and all it is made of.
 
     @property
     def length(self) -> int | None:
         """The n of char(n)."""
         return self.typmod - 4 if self.kind is Kind.CHAR and self.typmod >= 4 else None
+
+    @property
+    def declared_scale(self) -> int:
+        """The s of numeric(p, s), unless it is negative."""
+        scale = (self.typmod - 4) & 0x7FF if self.kind is Kind.NUMERIC and self.typmod >= 4 else 0
+        return scale if scale < 0x400 else 0
 
     def equates(self, other: "Type") -> bool:
         """Whether `=` between the two is an equivalence that stored values alone decide."""

@@ -1,6 +1,8 @@
 """The `pgwide` command."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +10,8 @@ import typer
 import uvloop
 
 from catalog.definitions import DataDirectoryError
+from pgwire.errors import PgError
+from proxy.cleanup import remove_everything
 from proxy.demo import tour
 from proxy.server import serve as run_server
 from proxy.settings import StartupError, load_settings
@@ -26,26 +30,56 @@ def _option(metavar: str, help_: str) -> typer.models.OptionInfo:
     return option
 
 
+UpstreamOption = Annotated[str | None, _option("URL", "The database to cache, and the role that loads it.")]
+DataDirOption = Annotated[Path | None, _option("DIR", "Definitions and cached data. Default: pgwide-data.")]
+ConfigOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", envvar="PGWIDE_CONFIG", help="A TOML file of settings.")
+]
+
+
+@contextmanager
+def _failing_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, DataDirectoryError, PgError) as error:
+        typer.echo(f"pgwide: {' '.join(str(error).split())}", err=True)
+        raise typer.Exit(1) from error
+
+
 @app.command()
 def serve(
-    upstream: Annotated[str | None, _option("URL", "The database to cache, and the role that loads it.")] = None,
+    upstream: UpstreamOption = None,
     listen: Annotated[str | None, _option("HOST:PORT", "Where clients connect. Default: 127.0.0.1:6543.")] = None,
-    data_dir: Annotated[Path | None, _option("DIR", "Definitions and cached data. Default: pgwide-data.")] = None,
+    data_dir: DataDirOption = None,
     engine_memory: Annotated[str | None, _option("SIZE", "DuckDB spills to disk past this. Default: 4GB.")] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", envvar="PGWIDE_CONFIG", help="A TOML file of settings.")
+    slot: Annotated[
+        str | None, _option("KIND", "persistent, temporary or auto: persistent if the server bounds a slot's WAL.")
     ] = None,
+    max_slot_lag: Annotated[str | None, _option("SIZE", "Give up a slot that holds more WAL. Default: 4GB.")] = None,
+    publication: Annotated[str | None, _option("NAME", "Use this publication, and create none.")] = None,
+    config: ConfigOption = None,
 ) -> None:
     """Run the proxy. Each option is also a PGWIDE_* variable and a key in the --config file."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    try:
+    with _failing_in_one_line():
         settings = load_settings(
-            config, upstream=upstream, listen=listen, data_dir=data_dir, engine_memory=engine_memory
+            config,
+            upstream=upstream,
+            listen=listen,
+            data_dir=data_dir,
+            engine_memory=engine_memory,
+            slot=slot,
+            max_slot_lag=max_slot_lag,
+            publication=publication,
         )
         uvloop.run(run_server(settings))
-    except (StartupError, DataDirectoryError) as error:
-        typer.echo(f"pgwide: {' '.join(str(error).split())}", err=True)
-        raise typer.Exit(1) from error
+
+
+@app.command()
+def cleanup(upstream: UpstreamOption = None, data_dir: DataDirOption = None, config: ConfigOption = None) -> None:
+    """Remove pgwide's slots and publications from the database, and the cached rows. Definitions are kept."""
+    with _failing_in_one_line():
+        uvloop.run(remove_everything(load_settings(config, upstream=upstream, data_dir=data_dir), typer.echo))
 
 
 @app.command()

@@ -7,7 +7,8 @@ import logging
 import os
 import signal
 import socket
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from accelerator.accelerator import Accelerator
 from catalog.definitions import DataDirectory
@@ -16,6 +17,7 @@ from proxy.connection import Connection
 from proxy.endpoint import Endpoint
 from proxy.settings import Address, Settings, StartupError
 from store.engine import Engine
+from store.replication.options import Options
 from store.store import Store
 from store.upstream import Upstream
 
@@ -62,16 +64,13 @@ async def serve(settings: Settings) -> None:
         stack.callback(directory.close)
         definitions = directory.load()
 
-        upstream = Upstream(settings.upstream.get_secret_value())
-        stack.callback(upstream.close)
-        try:
-            await upstream.open()
-        except (PgError, ValueError) as error:
-            raise StartupError(f"cannot use PostgreSQL at {settings.upstream_address}: {error}") from error
-
+        upstream = await stack.enter_async_context(opened_upstream(settings))
         engine = Engine(directory.path, settings.engine_memory)
         stack.callback(engine.close)
-        store = Store(directory, upstream, engine)
+        options = Options(directory.instance(), settings.slot, settings.max_slot_lag, settings.publication or None)
+        store = Store(directory, upstream, engine, options)
+        stack.push_async_callback(_stop_other_tasks)
+        stack.push_async_callback(store.close)
         stack.push_async_callback(_stop_other_tasks)
         server = Server(settings.upstream_address, Accelerator(store))
         stack.callback(server.disconnect_all)
@@ -92,6 +91,16 @@ async def serve(settings: Settings) -> None:
             log.warning("clients reach PostgreSQL from this host, without TLS: pg_hba.conf must not trust it")
         await stopping.wait()
         log.info("stopping")
+
+
+@asynccontextmanager
+async def opened_upstream(settings: Settings) -> AsyncIterator[Upstream]:
+    with closing(Upstream(settings.upstream.get_secret_value())) as upstream:
+        try:
+            await upstream.open()
+        except (PgError, ValueError) as error:
+            raise StartupError(f"cannot use PostgreSQL at {settings.upstream_address}: {error}") from error
+        yield upstream
 
 
 async def _stop_other_tasks() -> None:

@@ -10,8 +10,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from pydantic import AfterValidator, BeforeValidator, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from store.replication.options import SlotKind
+
 _UNITS = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30, "tb": 1 << 40}
-_LEAST_MEMORY = 128 << 20
 
 
 class StartupError(Exception):
@@ -33,11 +34,14 @@ def parse_address(text: object) -> Address:
     return Address(match[1] or match[2], int(match[3]))
 
 
-def _parse_size(text: object) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]b)", str(text).strip().lower())
-    if not match or (size := int(float(match[1]) * _UNITS[match[2]])) < _LEAST_MEMORY:
-        raise ValueError(f'expected a size of at least 128MB, such as 4GB, not "{text}"')
-    return size
+def _size(least_megabytes: int) -> BeforeValidator:
+    def parse(text: object) -> int:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]b)", str(text).strip().lower())
+        if not match or (size := int(float(match[1]) * _UNITS[match[2]])) < least_megabytes << 20:
+            raise ValueError(f'expected a size of at least {least_megabytes}MB, such as 4GB, not "{text}"')
+        return size
+
+    return BeforeValidator(parse)
 
 
 def _upstream_address(url: str) -> Address:
@@ -66,7 +70,10 @@ class Settings(BaseSettings):
     upstream: SecretStr
     listen: Annotated[Address, NoDecode, BeforeValidator(parse_address)] = Address("127.0.0.1", 6543)
     data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Path("pgwide-data")
-    engine_memory: Annotated[int, BeforeValidator(_parse_size)] = "4GB"  # type: ignore[assignment]
+    engine_memory: Annotated[int, _size(128)] = "4GB"  # type: ignore[assignment]
+    slot: Annotated[SlotKind, BeforeValidator(lambda text: str(text).strip().lower())] = SlotKind.AUTO
+    max_slot_lag: Annotated[int, _size(1)] = "4GB"  # type: ignore[assignment]
+    publication: str | None = None
 
     @field_validator("upstream")
     @classmethod

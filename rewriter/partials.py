@@ -27,7 +27,8 @@ class PartialRows:
     @property
     def query(self) -> EngineQuery:
         outputs = tuple(self._outputs.values()) or (self._count,)
-        return EngineQuery(self.match.cache.table, outputs, self.match.filter, self._grouped)
+        match = self.match
+        return EngineQuery(match.cache.table, outputs, match.filter, self._grouped, frozenset(match.roles.scans))
 
     def lower(self, expr: Expr) -> Scalar | None:
         return self.match.roles.lowering.lower(expr) if self.match.covers(refs(expr)) else None

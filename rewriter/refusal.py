@@ -38,6 +38,7 @@ class Reason(StrEnum):
     NOT_READY = auto()
     VALIDATING = auto()
     STALE = auto()
+    BEHIND = auto()
     ENGINE_ERROR = auto()
     # The cost.
     CHEAP_IN_POSTGRES = auto()

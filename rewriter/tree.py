@@ -196,7 +196,7 @@ class Scan(Relation):
 
     @property
     def is_whole_table(self) -> bool:
-        return not self.only or len(self.table.files) <= 1
+        return not self.only or len(self.table.members) <= 1
 
 
 @dataclass(frozen=True, slots=True)

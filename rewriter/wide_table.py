@@ -57,7 +57,10 @@ class Shape:
 
 @dataclass(frozen=True, slots=True)
 class Census:
-    """What the data says of one role's join, before any filter. Constraints can lie; these cannot."""
+    """What the data says of one role's join, before any filter. Constraints can lie; these cannot.
+
+    Proofs only ask whether a count is zero. Under upkeep, one that is not stays so until the next build.
+    """
 
     repeated: int = 0  # Key values that more than one of the role's rows has.
     unmatched: int = 0  # Rows that reached the join and found nothing.
@@ -76,7 +79,7 @@ class WideTable:
     filter: tuple[Scalar, ...]  # What every row passed.
     census: tuple[Census, ...]
     distinct: Mapping[str, int]  # By stored column, roughly.
-    rows: int
+    rows: int  # Roughly.
 
     def matched(self, role: int) -> tuple[Scalar, ...]:
         """The test of whether the role matched; none if it did in every row."""

@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import asyncpg
 
 from catalog.definitions import Definition
 from catalog.introspect import Connection, read_routines, read_tables
-from catalog.tables import Catalog, Table
+from catalog.sources import Sources
+from catalog.tables import Catalog, Column, Table
 from pgwire.errors import PgError, SqlState
 from pgwire.framing import Reader
 from rewriter import define
@@ -17,13 +18,14 @@ from rewriter.needs import Answers, Constant, needs
 from rewriter.parse import Statement, parse
 from rewriter.refusal import Refusal
 from rewriter.render import render
-from rewriter.tree import Call, Construct, Select, Syntax
+from rewriter.tree import Call, Construct, Expr, Ref, Select, Syntax
 from rewriter.wide_table import Shape
+from store.replication.obstacles import Obstacle
 
 _RESOLVE = "SELECT ARRAY(SELECT pg_catalog.to_regclass(n)::int8 FROM pg_catalog.unnest($1::pg_catalog.text[]) AS n)"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Blueprint:
     shape: Shape
     catalog: Catalog
@@ -36,6 +38,35 @@ class Blueprint:
 
     def same_catalog(self, other: "Blueprint") -> bool:
         return self.named == other.named and self.catalog == other.catalog
+
+    def columns(self, table: Table) -> list[Column]:
+        """Those that the wide table is derived from."""
+        roles = self.shape.roles
+        used = (*self.shape.columns, *(column for role in roles for pair in role.link for column in pair))
+        names = {column.name for column in used if roles[column.relation].table == table}
+        return [column for column in table.columns if column.name in names]
+
+    def as_streamed(self, sources: Sources) -> "Blueprint":
+        """Without the columns that the stream omits, or prints unfaithfully. Raises Obstacle if one is needed."""
+        shape = self.shape
+
+        def is_streamed(column: Ref) -> bool:
+            table = shape.roles[column.relation].table
+            return sources[table.oid].streams(column.name) and not table.column(column.name).type.carrier
+
+        needed = [column for role in shape.roles for pair in role.link for column in pair]
+        needed += [Ref(n, name) for n, role in enumerate(shape.roles) for name in sources[role.table.oid].key]
+        for column in needed:
+            if not is_streamed(column):
+                detail = f"The stream does not carry {shape.describe(column)}, which is a key."
+                raise Obstacle(detail, "Use REFRESH ON DEMAND or EVERY.")
+        notes = tuple(
+            f"Column {shape.describe(column)} is left out: the stream does not carry it. REFRESH ON DEMAND keeps it."
+            for column in shape.columns
+            if not is_streamed(column)
+        )
+        columns, cluster_by = (tuple(filter(is_streamed, each)) for each in (shape.columns, shape.cluster_by))
+        return replace(self, shape=replace(shape, columns=columns, cluster_by=cluster_by), notes=self.notes + notes)
 
 
 def parse_definition(definition: Definition) -> Statement:
@@ -67,10 +98,13 @@ async def draw(connection: Connection, definition: Definition) -> Blueprint:
     return Blueprint(draft.shape(definition.cluster_by), catalog, tuple(named.values()), tuple(draft.notes))
 
 
+def filter_constants(shape: Shape) -> tuple[Expr, ...]:
+    return needs(Select((), where=shape.conditions)).constants.outputs
+
+
 async def evaluate_constants(connection: Connection, definition: Definition, shape: Shape) -> Answers:
     """The values of the constants in the cache's filter. `now()` is the time of this build."""
-    constants = needs(Select((), where=shape.conditions)).constants.outputs
-    if not constants:
+    if not (constants := filter_constants(shape)):
         return Answers()
     row = Call("record_send", (Construct(Syntax.ROW, constants),), "pg_catalog")
     async with _as_its_creator(connection, definition):

@@ -1,41 +1,38 @@
-"""Making a cache's copy of the data from one snapshot, and telling later whether it is still current."""
+"""Making a cache's copy of the data from one snapshot, and telling later whether its tables were written."""
 
 import asyncio
-import itertools
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from enum import Enum, auto
+from functools import partial
 
-from catalog.definitions import Definition
+from catalog.definitions import Definition, Refresh
 from catalog.introspect import Connection
-from catalog.tables import Column, Table
+from catalog.sources import Sources, leaves_of, read_sources
+from catalog.tables import Table
 from pgwire.errors import PgError, SqlState, notice
-from rewriter.wide_table import Shape, WideTable
 from store.blueprint import Blueprint, draw, evaluate_constants
+from store.checksum import Checksum, checksum
+from store.copy import Copy
 from store.derive import derive
-from store.engine import Engine, EngineError
-from store.mirror import Mirror, load_mirror
-from store.survey import Checksum, checksum
-from store.upstream import SNAPSHOT_SQL, Snapshot, Upstream
-
-Report = Callable[[PgError], None]
+from store.engine import Engine, EngineError, Session
+from store.layout import Layout
+from store.loading import load_mirror
+from store.manifest import BOOKMARK
+from store.mirror import Mirror
+from store.replication.feed import Feed
+from store.replication.hand_over import Report
+from store.replication.obstacles import Obstacle
+from store.snapshot import SNAPSHOT_SQL, Snapshot
+from store.upkeep.follower import Follower
+from store.upstream import Upstream
 
 _PROGRESS_SECONDS = 2
-_LOCK_ATTEMPTS = 3
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Copy:
-    wide: WideTable
-    blueprint: Blueprint
-    mirrors: tuple[Mirror, ...]
-    snapshot: Snapshot
-    built_at: datetime
-    notes: tuple[str, ...]
-    dictionaries: dict[str, tuple[str | None, ...]] = field(default_factory=dict)  # A column's distinct values.
+_ATTEMPTS = 3
 
 
 class Verdict(Enum):
@@ -44,85 +41,141 @@ class Verdict(Enum):
     OUTDATED = auto()  # The catalog changed, or the server may have: checksums say nothing.
 
 
+class _Moved(Exception):
+    """The tables were altered between their publishing and their copying."""
+
+
 class Builder:
     """Builds one copy at a time. `copies` are those in use, whose tables are kept and mirrors reused."""
 
-    def __init__(self, upstream: Upstream, engine: Engine, copies: Callable[[], Iterable[Copy]]) -> None:
-        self._upstream, self._engine, self._copies = upstream, engine, copies
+    def __init__(self, upstream: Upstream, engine: Engine, feed: Feed, copies: Callable[[], Iterable[Copy]]) -> None:
+        self._upstream, self._engine, self._feed, self._copies = upstream, engine, feed, copies
         self._building = asyncio.Lock()
         self._validating = asyncio.Lock()
-        self._numbers = itertools.count(1)
         self._checksums: tuple[Snapshot | None, dict[int, Checksum]] = None, {}
 
-    async def build(self, definition: Definition, report: Report) -> Copy:
+    async def build(self, definition: Definition, report: Report) -> Copy | Follower:
         """The caller must put the copy among `copies` before it next awaits, or its tables may be swept."""
-        async with self._building:
-            try:
-                return await self._build(definition, report)
-            except EngineError as error:
-                raise PgError(
-                    SqlState.INSUFFICIENT_RESOURCES,
-                    f'could not build cache "{definition.name}"',
-                    detail=str(error),
-                    hint="Check the free space in the data directory, and the engine-memory setting.",
-                ) from error
+        try:
+            obstacle = None
+            if definition.refresh in (None, Refresh.ON_COMMIT):
+                try:
+                    return await self._build_follower(definition, report)
+                except Obstacle as error:
+                    if definition.refresh:
+                        raise
+                    obstacle = error.with_traceback(None)
+            async with self._building:
+                return replace(await self._build(definition, report, None), obstacle=obstacle)
+        except EngineError as error:
+            raise PgError(
+                SqlState.INSUFFICIENT_RESOURCES,
+                f'could not build cache "{definition.name}"',
+                detail=str(error),
+                hint="Check the free space in the data directory, and the engine-memory setting.",
+            ) from error
 
     async def validate(self, definition: Definition, copy: Copy) -> tuple[Verdict, Snapshot, float]:
         """Also says for how many seconds the server scanned, as opposed to waiting for locks."""
         async with self._validating, self._frozen(definition) as (connection, snapshot, blueprint):
-            if not (snapshot.same_server_run(copy.snapshot) and blueprint.same_catalog(copy.blueprint)):
+            if not (snapshot.same_server_run(copy.snapshot) and blueprint.same_catalog(copy.layout.blueprint)):
+                return Verdict.OUTDATED, snapshot, 0
+            if any(blueprint.catalog[oid].files != each.files for oid, each in copy.checksums.items()):
                 return Verdict.OUTDATED, snapshot, 0
             started = time.monotonic()
-            for mirror in sorted(copy.mirrors, key=lambda each: each.checksum.rows):
-                table = blueprint.catalog[mirror.table.oid]
-                if await self._checksum(connection, snapshot, table) != mirror.checksum:
+            for oid, known in sorted(copy.checksums.items(), key=lambda item: item[1].rows):
+                if await self._checksum(connection, snapshot, blueprint.catalog[oid]) != known:
                     return Verdict.ROWS_CHANGED, snapshot, 0
             return Verdict.CURRENT, snapshot, time.monotonic() - started
+
+    async def can_follow(self, copy: Copy) -> bool:
+        """Whether its obstacle has gone."""
+        with suppress(PgError):
+            async with self._upstream.connection() as (connection, _):
+                await self._check_followable(connection, copy.layout.blueprint)
+                return True
+        return False
 
     async def sweep(self) -> None:
         """Drop the tables of copies that were replaced, dropped or never finished."""
         async with self._building:
-            kept = {name for copy in self._copies() for name in (copy.wide.table, *(m.name for m in copy.mirrors))}
-            for (name,) in await self._engine.execute("SHOW TABLES"):
-                if name not in kept:
-                    await self._engine.execute(f"DROP TABLE {name}")
-            for (name,) in await self._engine.execute("SELECT type_name FROM duckdb_types() WHERE NOT internal"):
-                if name.rpartition("_")[0] not in kept:  # A dictionary, named after its wide table.
-                    await self._engine.execute(f"DROP TYPE {name}")
+            layouts = [copy.layout for copy in self._copies()]
+            kept = {name for each in layouts for name in (each.table, *(m.name for m in each.mirrors.values()))}
+            await self._engine.load(partial(_drop_others, kept))
 
-    async def _build(self, definition: Definition, report: Report) -> Copy:
+    async def _build_follower(self, definition: Definition, report: Report) -> Follower:
+        for _ in range(_ATTEMPTS):
+            async with self._upstream.connection() as (connection, _epoch):
+                async with connection.transaction(isolation="repeatable_read"):
+                    sources = await self._check_followable(connection, await draw(connection, definition))
+                subscription, sources = await self._feed.subscribe(connection, sources, report)
+            try:
+                if subscription.oids != {leaf.oid for leaf in leaves_of(sources)}:
+                    raise _Moved
+                async with self._building:
+                    copy = await self._build(definition, report, sources)
+                if not subscription.flowing:
+                    raise PgError(SqlState.CONNECTION_FAILURE, subscription.loss, hint="Try again.")
+                return Follower(definition, copy, sources, subscription, self._feed, self._engine)
+            except BaseException as error:
+                self._feed.cancel(subscription)
+                if not isinstance(error, _Moved):
+                    raise
+        raise _keep_changing()
+
+    async def _check_followable(self, connection: Connection, blueprint: Blueprint) -> Sources:
+        sources = await self._feed.check(connection, [table.oid for table in blueprint.tables])
+        blueprint.as_streamed(sources)
+        return sources
+
+    async def _build(self, definition: Definition, report: Report, sources: Sources | None) -> Copy:
+        """A copy that will follow `sources` has mirrors of its own, as it merges at its own pace."""
         # The transaction ends with the copying: it holds back VACUUM and DDL, and joining needs neither.
         async with self._frozen(definition) as (connection, snapshot, blueprint):
             built_at = datetime.now(UTC)
+            if sources is not None:
+                found = await read_sources(
+                    connection, (t.oid for t in blueprint.tables), self._feed.options.publication
+                )
+                if found.keys() != sources.keys() or not all(found[oid].continues(sources[oid]) for oid in found):
+                    raise _Moved
+                blueprint = blueprint.as_streamed(sources)
             answers = await evaluate_constants(connection, definition, blueprint.shape)
-            mirrors = {
-                table.oid: await self._mirror(connection, snapshot, table, _columns(blueprint.shape, table), report)
-                for table in blueprint.tables
-            }
+            mirrors, checksums = {}, {}
+            for table in blueprint.tables:
+                source = sources[table.oid] if sources else None
+                blank = Mirror.blank(_name("mirror"), table, blueprint.columns(table), source)
+                found_now = checksums[table.oid] = await self._checksum(connection, snapshot, table)
+                shared = None if sources else self._shared(blank, snapshot, found_now)
+                mirrors[table.oid] = shared or await self._load(connection, blank, found_now.rows, report)
         order = ", ".join(map(blueprint.shape.describe, blueprint.shape.cluster_by))
         report(notice("building the wide table" + (f", clustered by {order}" if order else "")))
-        table_name = f"wide_{next(self._numbers)}"
-        wide, notes = await derive(self._engine, definition.name, table_name, blueprint, mirrors, answers)
-        return Copy(wide, blueprint, tuple(mirrors.values()), snapshot, built_at, (*blueprint.notes, *notes))
+        layout = Layout(definition.name, _name("wide"), blueprint, mirrors, answers)
+        layout = await self._engine.load(partial(derive, layout, blueprint.shape.columns))
+        await self._engine.checkpoint()
+        return Copy(layout, snapshot, built_at, layout.rows, checksums={} if sources else checksums)
 
-    async def _mirror(
-        self, connection: Connection, snapshot: Snapshot, table: Table, columns: list[Column], report: Report
-    ) -> Mirror:
-        current = await self._checksum(connection, snapshot, table)
-        for mirror in (mirror for copy in self._copies() for mirror in copy.mirrors):
-            if mirror.holds(table, columns, snapshot, current):
-                return mirror
+    def _shared(self, blank: Mirror, snapshot: Snapshot, current: Checksum) -> Mirror | None:
+        """A mirror of another snapshot copy, with these very rows."""
+        for copy in self._copies():
+            if copy.checksums.get(blank.table.oid) == current and copy.snapshot.same_server_run(snapshot):
+                mirror = copy.layout.mirrors[blank.table.oid]
+                held = {(column.name, column.number, column.type) for column in mirror.columns}
+                if all((column.name, column.number, column.type) in held for column in blank.columns):
+                    return mirror
+        return None
+
+    async def _load(self, connection: Connection, blank: Mirror, rows: int, report: Report) -> Mirror:
         reported = time.monotonic()
 
-        def progress(rows: int) -> None:
+        def progress(copied: int) -> None:
             nonlocal reported
-            if time.monotonic() - reported >= _PROGRESS_SECONDS and rows < current.rows:
+            if time.monotonic() - reported >= _PROGRESS_SECONDS and copied < rows:
                 reported = time.monotonic()
-                report(notice(f"copying {table.name}: {rows:,} of {current.rows:,} rows"))
+                report(notice(f"copying {blank.table.name}: {copied:,} of {rows:,} rows"))
 
-        empty = Mirror(f"mirror_{next(self._numbers)}", table, snapshot, current, {}, {})
-        mirror = await load_mirror(connection, self._engine, empty, columns, progress)
-        report(notice(f"copied {table.name}: {current.rows:,} rows"))
+        mirror = await load_mirror(connection, self._engine, blank, rows, progress)
+        report(notice(f"copied {blank.table.name}: {rows:,} rows"))
         return mirror
 
     async def _checksum(self, connection: Connection, snapshot: Snapshot, table: Table) -> Checksum:
@@ -139,18 +192,11 @@ class Builder:
         """One snapshot, taken after the tables are locked: TRUNCATE and rewrites do not respect snapshots."""
         async with self._upstream.connection() as (connection, epoch):
             locked: set[str] = set()
-            for _ in range(_LOCK_ATTEMPTS):
+            for _ in range(_ATTEMPTS):
                 await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
                 if locked:
                     await connection.execute(f"LOCK TABLE {', '.join(sorted(locked))} IN ACCESS SHARE MODE")
-                text, in_recovery = (await connection.fetch(f"SELECT {SNAPSHOT_SQL}, pg_is_in_recovery()"))[0]
-                if in_recovery:
-                    raise PgError(
-                        SqlState.OBJECT_NOT_IN_PREREQUISITE_STATE,
-                        "cannot cache the tables of a standby",
-                        detail="A standby's snapshots do not show whether rows have changed.",
-                        hint="Point pgwide at the primary.",
-                    )
+                text = await connection.fetchval(f"SELECT {SNAPSHOT_SQL}")
                 blueprint = await draw(connection, definition)
                 if (needed := {table.qualified_name for table in blueprint.tables}) <= locked:
                     yield connection, Snapshot(text, epoch), blueprint
@@ -158,11 +204,26 @@ class Builder:
                     return
                 locked = needed
                 await connection.execute("ROLLBACK")
-        raise PgError(SqlState.LOCK_NOT_AVAILABLE, "the cache's tables keep changing", hint="Try again.")
+        raise _keep_changing()
 
 
-def _columns(shape: Shape, table: Table) -> list[Column]:
-    used = (*shape.columns, *(own for role in shape.roles for _, own in role.link))
-    used += tuple(source for role in shape.roles for source, _ in role.link)
-    names = {column.name for column in used if shape.roles[column.relation].table == table}
-    return [column for column in table.columns if column.name in names]
+def _name(kind: str) -> str:
+    """Unlike those that earlier runs have left."""
+    return f"{kind}_{secrets.token_hex(6)}"
+
+
+def _drop_others(kept: set[str], session: Session) -> None:
+    def is_other(name: str) -> bool:
+        return name not in ("manifests", BOOKMARK) and "_".join(name.split("_")[:2]) not in kept
+
+    for listing, removal in (
+        ("SELECT name FROM manifests", "DELETE FROM manifests WHERE name = '{}'"),
+        ("SHOW TABLES", "DROP TABLE {}"),
+        ("SELECT type_name FROM duckdb_types() WHERE NOT internal", "DROP TYPE {}"),
+    ):
+        for name in filter(is_other, (name for (name,) in session.execute(listing).fetchall())):
+            session.execute(removal.format(name))
+
+
+def _keep_changing() -> PgError:
+    return PgError(SqlState.LOCK_NOT_AVAILABLE, "the cache's tables keep changing", hint="Try again.")

@@ -1,31 +1,38 @@
-"""One cache's life: built, proven current, found stale, rebuilt.
+"""One cache's life: built, kept current or proven so, found stale or lost, rebuilt.
 
-A copy serves a snapshot only if it was built or validated under that very snapshot. Any commit in the
-cluster makes a new one, so validation is asked for by queries, and spaced out to spare the server.
+A copy that does not follow the stream is current only for a snapshot under which it was built or validated.
+Any commit in the cluster makes a new one, so validation is asked for by queries, and spaced out to spare the server.
 """
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from enum import StrEnum, auto
 
-from catalog.definitions import Definition
+from catalog.definitions import Definition, Refresh
 from pgwire.errors import PgError, SqlState
-from store.builder import Builder, Copy, Report, Verdict
-from store.upstream import Snapshot
+from store.builder import Builder, Verdict
+from store.copy import Copy
+from store.gate import Gate, Watch
+from store.replication.hand_over import WAITING, Report
+from store.snapshot import Snapshot
+from store.upkeep.follower import Follower
 
 log = logging.getLogger(__name__)
 
-_REST_PER_WORK = 10  # Rest this many times as long as the last validation, or failed build, took.
+_REST_PER_WORK = 10  # Rest this many times as long as the last validation or build took.
 _LEAST_REST_SECONDS = 0.25
 _MOST_RETRY_SECONDS = 60
-_ONLY_WAITED = (SqlState.LOCK_NOT_AVAILABLE, SqlState.CONNECTION_FAILURE)
+_OBSTACLE_SECONDS = 5
+_ONLY_WAITED = (SqlState.LOCK_NOT_AVAILABLE, SqlState.CONNECTION_FAILURE, SqlState.CANNOT_CONNECT_NOW)
 
 
 class State(StrEnum):
     READY = auto()
+    BEHIND = auto()  # It follows commits, but the stream is down.
     VALIDATING = auto()  # Something committed; it is not yet known whether in one of its tables.
     STALE = auto()
     BUILDING = auto()
@@ -34,62 +41,108 @@ class State(StrEnum):
 
 
 class Cache:
-    def __init__(self, definition: Definition, builder: Builder, on_change: Callable[[], None]) -> None:
+    def __init__(self, definition: Definition, builder: Builder, gate: Gate, on_change: Callable[[], None]) -> None:
         self.definition = definition
-        self.copy: Copy | None = None
+        self.follower: Follower | None = None
+        self.watch: Watch | None = None  # These three are of a copy that does not follow.
         self.proven: Snapshot | None = None
+        self.current_at = -math.inf  # When its rows were last known to be PostgreSQL's.
         self.problem: PgError | None = None
+        self.progress: PgError | None = None  # The last notice of the build under way.
         self.hits = 0
-        self._builder, self._on_change = builder, on_change
+        self._builder, self._gate, self._on_change = builder, gate, on_change
+        self._copy: Copy | None = None
         self._stale = False
         self._lock = asyncio.Lock()  # Held while the copy is being validated or replaced.
         self._wanted, self._urgent = asyncio.Event(), asyncio.Event()
         self._next_check: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._rest_until = 0.0
+        self._rest_until = self._refreshed_at = 0.0
         self._failures = 0
+
+    @property
+    def copy(self) -> Copy | None:
+        if self.follower:
+            return None if self.follower.is_lost else self.follower.copy
+        return self._copy
+
+    @property
+    def policy(self) -> Refresh | None:
+        """The one in force. By default, that is not known until it is built."""
+        if self.definition.refresh or self.copy is None:
+            return self.definition.refresh
+        return Refresh.ON_COMMIT if self.follower else Refresh.ON_DEMAND
 
     def state(self, snapshot: Snapshot) -> State:
         if not self.definition.enabled:
             return State.DISABLED
         if self.problem:
             return State.FAILED
+        if self.follower and self.copy:
+            return State.READY if self.follower.is_connected else State.BEHIND
         if self.copy is None or self.proven is None:
             return State.STALE if self._stale else State.BUILDING
         return State.READY if self.proven == snapshot else State.VALIDATING
 
     def ask_for_check(self) -> None:
-        if not self._stale and self.definition.enabled:
+        if not (self._stale or (self.follower and self.copy)) and self.definition.enabled:
             self._wanted.set()
 
-    async def check_now(self) -> bool:
-        """Wait for a check that starts after this call, and say whether it left the copy proven."""
+    async def check_now(self) -> None:
+        """Wait for a check that starts after this call, but not for other sessions' transactions."""
         if self._stale or not self.definition.enabled or (self.problem and time.monotonic() < self._rest_until):
-            return False
+            return
         self._wanted.set()
         self._urgent.set()
-        await asyncio.shield(self._next_check)
-        return self.proven is not None
+        check = self._next_check
+        while not (check.done() or self.progress is WAITING):
+            await asyncio.wait([check], timeout=_LEAST_REST_SECONDS)
 
-    def lose_copy(self) -> None:
-        self.copy, self.proven, self._stale = None, None, False
-        self.ask_for_check()
+    def install(self, built: Copy | Follower | None) -> None:
+        if self.follower:
+            self.follower.close()
+        if self.watch:
+            self._gate.watches.discard(self.watch)
+        self.follower = self.watch = self.proven = self._copy = None
+        self._stale = False
+        if isinstance(built, Follower):
+            self.follower, built.on_lost = built, self._on_lost
+            if built.is_lost:
+                self.ask_for_check()
+        elif built:
+            self._copy, self.proven = built, built.snapshot
+            self.watch = Watch(built.layout.blueprint.catalog, {}, self.lose_copy)
+            self._gate.watches.add(self.watch)
+
+    def lose_copy(self, reason: str) -> None:
+        if self.follower:
+            self.follower.subscription.lose(reason)
+        else:
+            self.install(None)
+            self._on_lost(reason)
 
     async def refresh(self, report: Report) -> Copy:
         """Build a new copy beside the old one, which stays if this fails."""
         async with self._lock:
-            return await self._rebuild(report)
+            copy = await self._rebuild(report)
+        self._wanted.set()  # So that `keep` sees the new copy's schedule.
+        self._wanted.clear()
+        if follower := self.follower:
+            await follower.catch_up()
+            return follower.copy
+        return copy
 
     async def keep(self) -> None:
-        """Run the checks that are asked for, and retry after failures, until cancelled."""
+        """Run the checks that are asked for or scheduled, and retry after failures, until cancelled."""
         done = self._next_check
         try:
             while True:
                 await self._until_due()
                 async with self._lock:
                     done, self._next_check = self._next_check, asyncio.get_running_loop().create_future()
+                    asked = self._wanted.is_set()
                     self._wanted.clear()
                     self._urgent.clear()
-                    await self._check()
+                    await self._check(asked=asked)
                 done.set_result(None)
         finally:
             self.proven, self._stale = None, True
@@ -98,38 +151,80 @@ class Cache:
                     waiters.set_result(None)
 
     async def _until_due(self) -> None:
-        retry = min(2.0**self._failures, _MOST_RETRY_SECONDS) if self.problem else None
+        timeout = None
+        if self.problem:
+            timeout = min(2.0**self._failures / 2, _MOST_RETRY_SECONDS)
+        elif interval := self.definition.interval:
+            timeout = max(self._refreshed_at + interval - time.monotonic(), _LEAST_REST_SECONDS)
+        elif self._copy and self._copy.obstacle:
+            timeout = _OBSTACLE_SECONDS
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._wanted.wait(), retry)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._urgent.wait(), self._rest_until - time.monotonic())
+            await asyncio.wait_for(self._wanted.wait(), timeout)
+        if self.problem or self._wanted.is_set():
+            rest = min(self._rest_until, self._next_refresh) - time.monotonic()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._urgent.wait(), rest)
 
-    async def _check(self) -> None:
-        started = time.monotonic()
+    @property
+    def _next_refresh(self) -> float:
+        return math.inf if self.problem else self._refreshed_at + (self.definition.interval or math.inf)
+
+    async def _check(self, *, asked: bool) -> None:
+        started, copy = time.monotonic(), self.copy
+        is_scheduled = started >= self._refreshed_at + (self.definition.interval or math.inf)
+        if is_scheduled:
+            self._refreshed_at = started
+        if not self.definition.enabled or (self.follower and copy):
+            return
         try:
-            verdict, snapshot, work = Verdict.OUTDATED, None, 0.0
-            if copy := self.copy:
-                verdict, snapshot, work = await self._builder.validate(self.definition, copy)
-            self.proven, self.problem = snapshot if verdict is Verdict.CURRENT else None, None
-            if verdict is Verdict.OUTDATED or self.copy is not copy:
+            if copy is None or (copy.obstacle and not asked and await self._builder.can_follow(copy)):
                 await self._rebuild(lambda _: None)
-            elif verdict is Verdict.ROWS_CHANGED:
-                log.info('cache "%s" is stale: its tables were written', self.definition.name)
-                self._stale = True
-            self._failures = 0
-            self._rest_until = time.monotonic() + max(_REST_PER_WORK * work, _LEAST_REST_SECONDS)
+            elif asked or is_scheduled or self.problem:
+                await self._validate(copy, started, rebuild=is_scheduled)
         except Exception as error:
             problem = error if isinstance(error, PgError) else PgError(SqlState.INTERNAL_ERROR, repr(error))
-            log.warning('cache "%s" cannot serve: %s', self.definition.name, problem, exc_info=problem is not error)
+            explained = f"{problem}. {problem.detail or ''}".strip()
+            log.warning('cache "%s" cannot serve: %s', self.definition.name, explained, exc_info=problem is not error)
+            if self.follower:
+                self.install(None)
             self.proven, self.problem, self._failures = None, problem, min(self._failures + 1, 10)
             work = 0 if problem.sqlstate in _ONLY_WAITED else time.monotonic() - started
             self._rest_until = time.monotonic() + _REST_PER_WORK * work
             self._on_change()
 
+    async def _validate(self, copy: Copy, started: float, *, rebuild: bool) -> None:
+        verdict, snapshot, work = await self._builder.validate(self.definition, copy)
+        self.proven, self.problem, self._failures = None, None, 0
+        self._rest_until = time.monotonic() + max(_REST_PER_WORK * work, _LEAST_REST_SECONDS)
+        if verdict is Verdict.OUTDATED or self.copy is not copy or (rebuild and verdict is Verdict.ROWS_CHANGED):
+            await self._rebuild(lambda _: None)
+        elif verdict is Verdict.ROWS_CHANGED:
+            log.info('cache "%s" is stale: its tables were written', self.definition.name)
+            self._stale = True
+        else:
+            self.proven, self.current_at = snapshot, started
+
     async def _rebuild(self, report: Report) -> Copy:
-        copy = self.copy = await self._builder.build(self.definition, report)
-        self.proven, self.problem, self._stale, self._failures = copy.snapshot, None, False, 0
-        self._rest_until = 0
-        log.info('cache "%s" is ready, with %d rows', self.definition.name, copy.wide.rows)
+        def note(progress: PgError) -> None:
+            self.progress = progress
+            report(progress)
+
+        started = time.monotonic()
+        try:
+            built = await self._builder.build(self.definition, note)
+        finally:
+            self.progress = None
+        self.install(built)
+        self.problem, self._failures, self.current_at, self._refreshed_at = None, 0, started, started
+        # A copy that is lost again and again must not keep the server copying.
+        rest = min(_REST_PER_WORK * (time.monotonic() - started), _MOST_RETRY_SECONDS)
+        self._rest_until = time.monotonic() + rest if self.follower else 0
+        copy = built.copy if isinstance(built, Follower) else built
+        log.info('cache "%s" is ready, with %d rows', self.definition.name, copy.rows)
         self._on_change()
         return copy
+
+    def _on_lost(self, reason: str) -> None:
+        log.warning('cache "%s" must be built again: %s', self.definition.name, reason)
+        self.ask_for_check()
+        self._on_change()

@@ -14,7 +14,7 @@ from store.dictionary import Coded, passing_codes
 CAPABILITIES = Capabilities(frozenset(Op), decimal_digits=38)
 
 _EPOCH = datetime(2000, 1, 1)
-_NARROW_DIGITS = 18  # Up to here a DECIMAL is a 64-bit integer, and several times faster.
+NARROW_DIGITS = 18  # Up to here a DECIMAL is a 64-bit integer, and several times faster.
 # A timestamptz is held as its UTC time, so that DuckDB's time zone rules never come into play.
 _TYPES = {
     Kind.BOOLEAN: "BOOLEAN",
@@ -56,9 +56,13 @@ _AGGREGATES = {
 }
 
 
-def query_sql(query: EngineQuery) -> str:
-    outputs = ", ".join(to_text(_output(output), output.form) for output in query.outputs)
-    sql = f"SELECT {outputs} FROM {quote_identifier(query.table)}"
+def query_sql(query: EngineQuery, rows: str | None = None) -> str:
+    """Coded outputs stay codes. `rows` is a relation to read in place of the query's table."""
+    outputs = ", ".join(
+        key_sql(output) if isinstance(output, Coded) else to_text(_output(output), output.form)
+        for output in query.outputs
+    )
+    sql = f"SELECT {outputs} FROM {rows or quote_identifier(query.table)}"
     if query.filter:
         sql += " WHERE " + _conjunction(query.filter)
     if query.grouped:
@@ -76,15 +80,15 @@ def scalar_sql(scalar: Scalar) -> str:
     if passing := passing_codes(scalar):
         return _has_code(*passing)
     match scalar:
-        case Coded(name):
-            return f"{quote_identifier(name)}::VARCHAR"
+        case Coded(name, _, dictionary):
+            return dictionary.text_sql(quote_identifier(name))
         case Stored(name):
             return quote_identifier(name)
         case Value():
             return _value(scalar)
         case OneOf():
             return _one_of(scalar)
-    args = [scalar_sql(arg) for arg in scalar.args]
+    args = list(map(key_sql if scalar.op is Op.IS_NULL else scalar_sql, scalar.args))
     if scalar.op in _INFIX:
         return "(" + f" {_INFIX[scalar.op]} ".join(args) + ")"
     if scalar.op is Op.IN:
@@ -103,7 +107,7 @@ def type_sql(form: Form) -> str:
         case Kind.INTEGER:
             return {INT2.oid: "SMALLINT", INT4.oid: "INTEGER"}.get(form.type.oid, "BIGINT")
         case Kind.NUMERIC:
-            width = _NARROW_DIGITS if form.digits <= _NARROW_DIGITS else CAPABILITIES.decimal_digits
+            width = NARROW_DIGITS if form.digits <= NARROW_DIGITS else CAPABILITIES.decimal_digits
             return f"DECIMAL({width}, {form.scale})"
         case Kind.FLOAT:
             return "FLOAT" if form.type.oid == FLOAT4.oid else "DOUBLE"
@@ -126,7 +130,8 @@ def to_text(sql: str, form: Form) -> str:
 def _output(output: Scalar | Measure) -> str:
     if not isinstance(output, Measure):
         return scalar_sql(output)
-    call = f"{_AGGREGATES[output.op]}({', '.join(map(scalar_sql, output.args)) or '*'})"
+    args = map(key_sql if output.op is Op.COUNT else scalar_sql, output.args)
+    call = f"{_AGGREGATES[output.op]}({', '.join(args) or '*'})"
     return f"({call} FILTER (WHERE {scalar_sql(output.filter)}))" if output.filter else call
 
 
@@ -156,10 +161,10 @@ def _conjunction(terms: Iterable[Scalar]) -> str:
 
 
 def _has_code(column: Coded, codes: set[int]) -> str:
-    name, dictionary = key_sql(column), column.dictionary
+    name = key_sql(column)
     if not codes:
         return f"({name} <> {name})"
-    values = [f"{quote_literal(dictionary.values[code])}::{dictionary.type_name}" for code in sorted(codes)]
+    values = list(map(str, sorted(codes)))
     if len(codes) == 1:
         return f"({name} = {values[0]})"
     has_gaps = len(codes) <= max(codes) - min(codes)

@@ -3,26 +3,43 @@
 The engine then groups and sorts integers, and a test of such a column becomes a range of codes, by
 which whole row groups can be skipped. Codes follow the clustering: in a table clustered by region,
 the cities of a region have adjacent codes, so a filter on a city skips the other regions too.
+Values that arrive later take the next codes, so a stored code never changes its meaning.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
+from rewriter.render import quote_literal
 from rewriter.scalars import COMPARE, OneOf, Op, Operation, Scalar, Stored, Value
 
-MAX_VALUES = 5_000
+MAX_VALUES = 5_000  # To begin with. Upkeep may double it.
 MAX_VALUE_LENGTH = 200
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Dictionary:
-    type_name: str  # Of the engine's ENUM.
+    type_name: str  # Of an ENUM of the values, through which SQL codes and decodes them.
     values: tuple[str, ...]  # A value's code is its index.
+
+    @cached_property
+    def known(self) -> frozenset[str]:
+        return frozenset(self.values)
+
+    @property
+    def definition(self) -> str:
+        return f"CREATE OR REPLACE TYPE {self.type_name} AS ENUM ({', '.join(map(quote_literal, self.values))})"
+
+    def code_sql(self, text: str) -> str:
+        return f"enum_code({text}::{self.type_name})::USMALLINT"
+
+    def text_sql(self, code: str) -> str:
+        return f"enum_range(NULL::{self.type_name})[{code} + 1]"
 
 
 @dataclass(frozen=True, slots=True)
 class Coded(Stored):
-    dictionary: Dictionary = field(compare=False)
+    dictionary: Dictionary
 
 
 def passing_codes(test: Scalar) -> tuple[Coded, set[int]] | None:

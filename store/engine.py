@@ -4,12 +4,12 @@ import asyncio
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import duckdb
 import pyarrow
@@ -17,7 +17,9 @@ import pyarrow
 from rewriter.render import quote_literal
 from rewriter.scalars import EngineQuery
 from store.dialect import CAPABILITIES, query_sql
+from store.dictionary import Coded
 
+Session: TypeAlias = duckdb.DuckDBPyConnection
 Result = TypeVar("Result")
 Columns = list[tuple[str | None, ...]]
 
@@ -29,8 +31,10 @@ _BATCH_ROWS = 2_048
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
-    "compressed_materialization build_side_probe_side"
+    "compressed_materialization build_side_probe_side join_filter_pushdown"
 )
+_UPKEEP_THREADS = 2
+_DAMAGE = ("Corrupt", "Could not read")
 _KEPT_STATEMENTS = 256  # Parsing is a tenth of a short query.
 _ROW_GROUP_SIZE = 16_384  # Far below the default: a filter on clustered columns skips finer.
 
@@ -43,43 +47,54 @@ class ResultTooLarge(Exception):
     pass
 
 
+class Rows(NamedTuple):
+    """A relation to read in place of a query's table, and the tables in memory that its SQL names."""
+
+    sql: str
+    inputs: Callable[[], Mapping[str, pyarrow.Table]]
+
+
 class Engine:
-    """Its files hold only what can be rebuilt. They are deleted at start, and after a fatal error."""
+    """Its files hold only what can be rebuilt, so they are deleted at the first sign of damage."""
 
     capabilities = CAPABILITIES
 
     def __init__(self, directory: Path, memory_limit: int) -> None:
         self.on_data_lost: Callable[[], None] = lambda: None
+        self.keeps_files = True  # After it closes.
         self._directory, self._memory_limit = directory, memory_limit
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()  # Guards the next two.
-        self._database: duckdb.DuckDBPyConnection | None = None
-        self._idle: list[duckdb.DuckDBPyConnection] = []
-        self._statements: dict[EngineQuery, duckdb.Statement] = {}
-        # Loading has a thread of its own, so it never waits behind queries, nor they behind it.
+        self._database: Session | None = None
+        self._idle: list[Session] = []
+        self._statements: dict[tuple[EngineQuery, str | None], duckdb.Statement] = {}
+        # Queries, loading and upkeep have threads of their own, so that none waits behind another.
         self._readers = ThreadPoolExecutor(_QUERY_THREADS, "engine-query")
-        self._writer = ThreadPoolExecutor(1, "engine-load")
+        self._loader = ThreadPoolExecutor(1, "engine-load")
+        self._keepers = ThreadPoolExecutor(_UPKEEP_THREADS, "engine-upkeep")
 
     def close(self) -> None:
-        for pool in (self._readers, self._writer):
+        for pool in (self._readers, self._loader, self._keepers):
             pool.shutdown(cancel_futures=True)
         if self._database:
             self._database.close()
-        self._delete_files()
+        if not self.keeps_files:
+            delete_files(self._directory)
 
     def explain(self, query: EngineQuery) -> str:
         return query_sql(query)
 
-    def fetch(self, query: EngineQuery, max_rows: int) -> "Job[Columns]":
-        def run(connection: duckdb.DuckDBPyConnection) -> Columns:
-            connection.execute(self._parsed(query, connection))
-            rows: list[tuple[str | None, ...]] = []
+    def fetch(self, query: EngineQuery, max_rows: int, source: Rows | None = None) -> "Job[Columns]":
+        def run(session: Session) -> Columns:
+            rows: list[tuple[Any, ...]] = []
             size = 0
-            while batch := connection.fetchmany(_BATCH_ROWS):
-                rows += batch
-                size += sum(map(len, filter(None, chain.from_iterable(batch))))
-                if len(rows) > max_rows or size > MAX_RESULT_CHARACTERS:
-                    raise ResultTooLarge
+            with registered(session, source.inputs() if source else {}):
+                session.execute(self._parsed(query, source.sql if source else None, session))
+                while batch := session.fetchmany(_BATCH_ROWS):
+                    rows += (batch := _decoded(query, batch))
+                    size += sum(map(len, filter(None, chain.from_iterable(batch))))
+                    if len(rows) > max_rows or size > MAX_RESULT_CHARACTERS:
+                        raise ResultTooLarge
             return list(zip(*rows, strict=True)) or [()] * len(query.outputs)
 
         has_idle_thread = bool(self._idle)
@@ -88,28 +103,51 @@ class Engine:
             job.started.wait(_HAND_OVER_SECONDS)
         return job
 
+    async def load(self, work: Callable[[Session], Result]) -> Result:
+        """For long work, which takes turns."""
+        return await Job(self._loader, self._connection, work).result()
+
+    async def keep(self, work: Callable[[Session], Result]) -> Result:
+        """For upkeep, which statements may be waiting for. It is one transaction."""
+
+        def run(session: Session) -> Result:
+            result = work(session.begin())
+            session.commit()
+            return result
+
+        return await Job(self._keepers, self._connection, run).result()
+
     async def execute(self, sql: str) -> list[tuple[Any, ...]]:
-        return await Job(self._writer, self._connection, lambda session: session.execute(sql).fetchall()).result()
+        return await self.load(lambda session: session.execute(sql).fetchall())
+
+    async def checkpoint(self) -> None:
+        """Compress what was loaded. If upkeep is writing, a later commit does it."""
+
+        def run(session: Session) -> None:
+            with suppress(duckdb.TransactionException):
+                session.execute("CHECKPOINT store")
+
+        await self.load(run)
 
     async def append(self, sql: str, decode: Callable[[], pyarrow.Table]) -> int:
         """Run an INSERT that reads the view `batch`, and return its row count."""
 
-        def run(connection: duckdb.DuckDBPyConnection) -> int:
-            batch = decode()
-            connection.register("batch", batch).execute(sql).unregister("batch")
+        def run(session: Session) -> int:
+            with registered(session, {"batch": (batch := decode())}):
+                session.execute(sql)
             return batch.num_rows
 
-        return await Job(self._writer, self._connection, run).result()
+        return await self.load(run)
 
-    def _parsed(self, query: EngineQuery, connection: duckdb.DuckDBPyConnection) -> duckdb.Statement:
-        if (statement := self._statements.get(query)) is None:
+    def _parsed(self, query: EngineQuery, rows: str | None, session: Session) -> duckdb.Statement:
+        if (statement := self._statements.get((query, rows))) is None:
             if len(self._statements) >= _KEPT_STATEMENTS:
                 self._statements = {}
-            statement = self._statements[query] = connection.extract_statements(query_sql(query))[0]
+            statement = self._statements[query, rows] = session.extract_statements(query_sql(query, rows))[0]
         return statement
 
     @contextmanager
-    def _connection(self) -> Iterator[duckdb.DuckDBPyConnection]:
+    def _connection(self) -> Iterator[Session]:
         """One whose work was cut short is closed, with whatever result it still holds."""
         with self._lock:
             database = self._database = self._database or self._open()
@@ -122,16 +160,23 @@ class Engine:
             if connection:
                 connection.close()
             with self._lock:
-                # As after a failed checkpoint: DuckDB refuses all further work on this file.
-                if isinstance(error, duckdb.FatalException) and self._database is database:
+                if _is_damage(error) and self._database is database:
                     self._database, self._idle = None, []
+                    delete_files(self._directory)
                     self._loop.call_soon_threadsafe(self.on_data_lost)
             raise
         idle.append(connection)
 
-    def _open(self) -> duckdb.DuckDBPyConnection:
-        self._delete_files()
-        files = Path(tempfile.mkdtemp(prefix=_FILES_PREFIX, dir=self._directory))
+    def _open(self) -> Session:
+        if len(left := list(self._directory.glob(f"{_FILES_PREFIX}*"))) == 1:
+            with suppress(duckdb.Error, UnicodeError):
+                return self._attach(left[0])
+        delete_files(self._directory)
+        # Under a new name, as DuckDB may still hold the damaged file open.
+        return self._attach(Path(tempfile.mkdtemp(prefix=_FILES_PREFIX, dir=self._directory)))
+
+    def _attach(self, files: Path) -> Session:
+        shutil.rmtree(files / "spill", ignore_errors=True)
         database = duckdb.connect(
             config={
                 "autoinstall_known_extensions": False,
@@ -146,12 +191,44 @@ class Engine:
             f"SET disabled_optimizers = '{','.join(optimizers.difference(_OPTIMIZERS.split()))}';"
             f"ATTACH {quote_literal(str(files / 'store.duckdb'))} AS store"
             f" (ROW_GROUP_SIZE {_ROW_GROUP_SIZE}, STORAGE_VERSION 'latest');"
+            "CREATE TABLE IF NOT EXISTS store.manifests (name VARCHAR, json VARCHAR);"
             "SET enable_external_access = false; SET lock_configuration = true"
         )
 
-    def _delete_files(self) -> None:
-        for files in self._directory.glob(f"{_FILES_PREFIX}*"):
-            shutil.rmtree(files, ignore_errors=True)
+
+def delete_files(directory: Path) -> bool:
+    """Whether there were any."""
+    found = list(directory.glob(f"{_FILES_PREFIX}*"))
+    for files in found:
+        shutil.rmtree(files, ignore_errors=True)
+    return bool(found)
+
+
+@contextmanager
+def registered(session: Session, tables: Mapping[str, pyarrow.Table]) -> Iterator[None]:
+    """After an error the session is closed, and its tables go with it."""
+    for name, table in tables.items():
+        session.register(name, table)
+    yield
+    for name in tables:
+        session.unregister(name)
+
+
+def _decoded(query: EngineQuery, rows: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    columns = (
+        [None if code is None else output.dictionary.values[code] for code in column]
+        if isinstance(output, Coded)
+        else column
+        for output, column in zip(query.outputs, zip(*rows, strict=True), strict=True)
+    )
+    return list(zip(*columns, strict=True))
+
+
+def _is_damage(error: BaseException) -> bool:
+    """A fatal error, such as a failed checkpoint, makes DuckDB refuse all further work on the file."""
+    if isinstance(error, duckdb.IOException):
+        return any(sign in str(error) for sign in _DAMAGE)
+    return isinstance(error, duckdb.FatalException | duckdb.InternalException | duckdb.SerializationException)
 
 
 class Job(Generic[Result]):
@@ -160,10 +237,10 @@ class Job(Generic[Result]):
     def __init__(
         self,
         pool: ThreadPoolExecutor,
-        connect: Callable[[], AbstractContextManager[duckdb.DuckDBPyConnection]],
-        work: Callable[[duckdb.DuckDBPyConnection], Result],
+        connect: Callable[[], AbstractContextManager[Session]],
+        work: Callable[[Session], Result],
     ) -> None:
-        self._running: duckdb.DuckDBPyConnection | None = None
+        self._running: Session | None = None
         self._lock = threading.Lock()  # So that an interrupt cannot reach the connection's next job.
         self.started = threading.Event()
         self._task = pool.submit(self._run, connect, work)
@@ -175,8 +252,11 @@ class Job(Generic[Result]):
             return await asyncio.shield(self._outcome)
         except asyncio.CancelledError:
             self.stop()
-            await asyncio.wait([self._outcome])
+            await self.ended()
             raise
+
+    async def ended(self) -> None:
+        await asyncio.wait([self._outcome])
 
     def stop(self) -> None:
         if self._task.done() or self._task.cancel():
@@ -189,8 +269,8 @@ class Job(Generic[Result]):
 
     def _run(
         self,
-        connect: Callable[[], AbstractContextManager[duckdb.DuckDBPyConnection]],
-        work: Callable[[duckdb.DuckDBPyConnection], Result],
+        connect: Callable[[], AbstractContextManager[Session]],
+        work: Callable[[Session], Result],
     ) -> Result:
         try:
             with connect() as self._running:

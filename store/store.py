@@ -1,46 +1,46 @@
-"""The set of caches: changing it durably, and choosing from it those that may answer a statement."""
+"""The set of caches: changing it durably, and bringing it back after a restart."""
 
 import asyncio
 import logging
 import re
 from collections.abc import Collection, Coroutine, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from catalog.definitions import DataDirectory, Definition
 from catalog.tables import Table
 from pgwire.errors import PgError, SqlState
-from rewriter.refusal import Reason, Refusal
-from rewriter.scalars import EngineQuery, Stored
 from store.blueprint import parse_definition
-from store.builder import Builder, Copy, Report
-from store.cache import Cache, State
+from store.builder import Builder
+from store.cache import Cache
+from store.copy import Copy
 from store.engine import Engine, EngineError
-from store.upstream import Snapshot, Upstream
+from store.freshness import Freshness, Views
+from store.manifest import save_bookmark
+from store.replication.feed import Bookmark, Feed
+from store.replication.hand_over import Report
+from store.replication.options import Options
+from store.snapshot import Snapshot
+from store.upstream import Upstream
+from store.warm_start import restore_followers
 
 log = logging.getLogger(__name__)
 
-_MAX_DICTIONARY = 50_000
-_REFUSALS = {
-    State.DISABLED: (Reason.DISABLED, "is disabled", "ALTER CACHE ... ENABLE REWRITE."),
-    State.STALE: (Reason.STALE, "is stale: its tables were written after it was built", "REFRESH CACHE."),
-    State.BUILDING: (Reason.NOT_READY, "is being built", None),
-    State.FAILED: (Reason.NOT_READY, "cannot be built or validated", "SHOW CACHES says why."),
-}
-_VALIDATING = (
-    Reason.VALIDATING,
-    "is being checked for changes, as something has committed",
-    "Try again shortly.",
-)
+_COURTESY_SECONDS = 3  # For what is better done before a command or the proxy ends, but need not be.
 
 
 class Store:
-    def __init__(self, directory: DataDirectory, upstream: Upstream, engine: Engine) -> None:
+    def __init__(self, directory: DataDirectory, upstream: Upstream, engine: Engine, options: Options) -> None:
         self.upstream, self.engine = upstream, engine
         self.caches: dict[str, Cache] = {}
-        self._directory = directory
-        self._builder = Builder(upstream, engine, self._copies)
-        engine.on_data_lost = self._on_data_lost
         self.creating: dict[str, Cache] = {}
+        self._directory = directory
+        self._feed = Feed(upstream, options, directory.path, self._save_bookmark)
+        self._builder = Builder(upstream, engine, self._feed, self._copies)
+        self.freshness = Freshness(self._feed, engine)
+        engine.on_data_lost = self._on_data_lost
+        self._restored = asyncio.Event()  # Until then, nothing may be built or swept.
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._mentions: dict[str, re.Pattern[bytes]] = {}
@@ -49,8 +49,15 @@ class Store:
     def start(self, definitions: Iterable[Definition]) -> None:
         """Bring back the caches of an earlier run, in the background."""
         for definition in definitions:
-            self._adopt(cache := Cache(definition, self._builder, self._on_change))
-            cache.ask_for_check()
+            self._adopt(self._new_cache(definition))
+        self._spawn(self._restore())
+        self._spawn(self.upstream.yield_to_shutdown())
+
+    async def close(self) -> None:
+        """Call once every task has stopped. What a warm restart cannot use is removed."""
+        if self._restored.is_set():
+            with suppress(PgError, TimeoutError):
+                self.engine.keeps_files = await asyncio.wait_for(self._feed.close(), _COURTESY_SECONDS)
 
     def named(self, name: str) -> Cache:
         if name not in self.caches:
@@ -67,28 +74,37 @@ class Store:
                 f'cache "{name}" {problem}',
                 hint="Choose another name, or DROP CACHE first.",
             )
-        cache = self.creating[name] = Cache(definition, self._builder, self._on_change)
+        cache = self.creating[name] = self._new_cache(definition)
         try:
-            copy = await cache.refresh(report)
+            copy = await self._build(cache, report)
             self._save(name, definition)
             self._adopt(cache)
             return copy
+        except BaseException:
+            cache.install(None)
+            raise
         finally:
             del self.creating[name]
             self._on_change()
 
     async def refresh(self, name: str, report: Report) -> Copy:
+        cache = self.named(name)
         try:
-            return await self.named(name).refresh(report)
+            return await self._build(cache, report)
         finally:
+            if self.caches.get(name) is not cache:  # It was dropped meanwhile.
+                cache.install(None)
             self._on_change()
 
-    def drop(self, name: str) -> None:
-        self.named(name)
+    async def drop(self, name: str) -> None:
+        cache = self.named(name)
         self._save(name, None)
         del self.caches[name]
         self._keepers.pop(name).cancel()
+        cache.install(None)
         self._on_change()
+        if self._restored.is_set():
+            await self._courteously(self._feed.tidy())
 
     def enable(self, name: str, enabled: bool) -> None:
         cache = self.named(name)
@@ -96,6 +112,11 @@ class Store:
         self._save(name, definition)
         cache.definition = definition
         cache.ask_for_check()
+
+    async def catch_up(self) -> None:
+        """Merge what has been committed, so that row counts are exact."""
+        followers = (cache.follower for cache in self.caches.values() if cache.follower and cache.copy)
+        await asyncio.gather(*(self._courteously(follower.catch_up()) for follower in followers))
 
     def count_hit(self, name: str) -> None:
         if cache := self.caches.get(name):
@@ -106,53 +127,69 @@ class Store:
         lowered = sql.lower()
         return [self.caches[name] for name, pattern in self._mentions.items() if pattern.search(lowered)]
 
-    async def current(self, caches: list[Cache], snapshot: Snapshot, *, wait: bool) -> tuple[Snapshot, list[Copy]]:
-        """The copies that are current for a statement with this snapshot, and the snapshot that they share.
-
-        With `wait` that may be a later one, which PostgreSQL could just as well have taken.
-        """
-        states = [cache.state(snapshot) for cache in caches]
-        proven = [cache for cache, state in zip(caches, states, strict=True) if state is State.READY]
-        behind = [cache for cache in caches if cache not in proven]
-        if wait and behind:
-            checked = await asyncio.gather(*(cache.check_now() for cache in behind))
-            proven = [c for c in proven if c.proven == snapshot] + [
-                c for c, ok in zip(behind, checked, strict=True) if ok
-            ]
-        else:
-            for cache in behind:
-                cache.ask_for_check()
-        shared = next((cache.proven for cache in reversed(proven) if cache.proven), None)
-        if shared is None or not shared.same_server_run(snapshot):
-            raise _not_current(caches, snapshot)
-        return shared, [cache.copy for cache in proven if cache.copy and cache.proven == shared]
-
-    async def tables(self, oids: Collection[int], snapshot: Snapshot, copies: list[Copy]) -> dict[int, Table]:
-        """Tables outside the copies are read when first needed, at `snapshot` or later.
-
-        If later, no finishing query can have that snapshot any more, and what was read goes unused.
-        """
-        if self._other_tables[0] != snapshot:
-            self._other_tables = snapshot, {}
+    async def tables(self, oids: Collection[int], views: Views) -> dict[int, Table]:
+        """Tables outside the caches are read when first needed. The statement's probe has locked them."""
+        if self._other_tables[0] != views.snapshot:
+            self._other_tables = views.snapshot, {}
         others = self._other_tables[1]
-        cached = {oid: copy.wide.catalog[oid] for copy in copies for oid in oids if oid in copy.wide.catalog}
+        cached = {oid: wide.catalog[oid] for wide in views.by_table for oid in oids if oid in wide.catalog}
         if missing := [oid for oid in oids if oid not in cached and oid not in others]:
             others.update(await self.upstream.tables(missing))
         return {oid: others[oid] for oid in oids if oid in others} | cached
 
-    async def dictionary(self, copy: Copy, column: Stored) -> tuple[str | None, ...]:
-        if column.name not in copy.dictionaries:
-            (values,) = await self.engine.fetch(EngineQuery(copy.wide.table, (column,)), _MAX_DICTIONARY).result()
-            copy.dictionaries[column.name] = values
-        return copy.dictionaries[column.name]
+    async def _build(self, cache: Cache, report: Report) -> Copy:
+        await self._restored.wait()
+        copy = await cache.refresh(report)
+        if cache.follower:
+            await self._courteously(self._feed.attend())  # From here on, a restart can be warm.
+        return copy
+
+    async def _restore(self) -> None:
+        try:
+            definitions = [cache.definition for cache in self.caches.values()]
+            for name, follower in (
+                await restore_followers(definitions, self.upstream, self.engine, self._feed)
+            ).items():
+                if name in self.caches:
+                    self.caches[name].install(follower)
+                else:
+                    follower.close()
+        except (PgError, EngineError) as error:
+            log.warning("could not take up the caches where they were left: %s", error)
+        except Exception:
+            log.exception("could not take up the caches where they were left")
+        self._restored.set()
+        for cache in self.caches.values():
+            cache.ask_for_check()
+        self._on_change()
+        await self._feed.run()
+
+    async def _save_bookmark(self, bookmark: Bookmark) -> None:
+        """If this fails the slot moves on regardless, and the next start is cold."""
+        with suppress(EngineError):
+            await self.engine.keep(partial(save_bookmark, bookmark))
+
+    async def _courteously(self, work: Coroutine[Any, Any, None]) -> None:
+        async def quietly() -> None:
+            with suppress(PgError):
+                await work
+
+        await asyncio.wait([self._spawn(quietly())], timeout=_COURTESY_SECONDS)
+
+    def _new_cache(self, definition: Definition) -> Cache:
+        return Cache(definition, self._builder, self._feed.gate, self._on_change)
 
     def _copies(self) -> Iterator[Copy]:
         return (cache.copy for cache in (self.caches | self.creating).values() if cache.copy)
 
     def _adopt(self, cache: Cache) -> None:
+        async def keep() -> None:
+            await self._restored.wait()
+            await cache.keep()
+
         name = cache.definition.name
         self.caches[name] = cache
-        self._keepers[name] = self._spawn(cache.keep())
+        self._keepers[name] = self._spawn(keep())
         self._on_change()
 
     def _save(self, name: str, definition: Definition | None) -> None:
@@ -164,13 +201,13 @@ class Store:
             raise PgError(SqlState.IO_ERROR, f"could not save the cache definitions: {error.strerror}") from error
 
     def _on_data_lost(self) -> None:
-        log.warning("the engine failed and lost its data; rebuilding every cache")
-        for cache in self.caches.values():
-            cache.lose_copy()
+        for cache in (self.caches | self.creating).values():
+            cache.lose_copy("the engine failed and lost its data")
 
     def _on_change(self) -> None:
         self._mentions = {name: _mention_pattern(cache) for name, cache in self.caches.items()}
-        self._spawn(self._sweep())
+        if self._restored.is_set():
+            self._spawn(self._sweep())
 
     async def _sweep(self) -> None:
         try:
@@ -183,12 +220,6 @@ class Store:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
-
-
-def _not_current(caches: list[Cache], snapshot: Snapshot) -> Refusal:
-    cache = min(caches, key=lambda each: list(State).index(each.state(snapshot)))
-    reason, condition, hint = _REFUSALS.get(cache.state(snapshot), _VALIDATING)
-    return Refusal(reason, f'Cache "{cache.definition.name}" {condition}.', hint)
 
 
 def _mention_pattern(cache: Cache) -> re.Pattern[bytes]:

@@ -1,10 +1,9 @@
-"""The service role's connections to PostgreSQL. They only ever read."""
+"""The service role's connections to PostgreSQL. They are read-only, unless a transaction says otherwise."""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import asyncpg
 
@@ -13,18 +12,16 @@ from catalog.routines import Routine
 from catalog.tables import Table
 from pgwire.errors import PgError, SqlState
 
-# pg_current_snapshot() changes whenever a transaction that wrote ends, anywhere in the cluster.
-SNAPSHOT_SQL = (
-    "pg_catalog.concat(pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())::pg_catalog.int8, "
-    "'/', pg_catalog.pg_current_snapshot())"
-)
-
 _OLDEST_SERVER = 14
-_CATALOG_SECONDS = 10
+_HELD_SECONDS = 10
+_KNOCK_SECONDS = 10
 _SETTINGS = {
     "application_name": "pgwide",
+    "client_encoding": "UTF8",
     "search_path": "pg_catalog",
+    "default_transaction_isolation": "read committed",
     "default_transaction_read_only": "on",
+    "synchronous_commit": "local",  # Flushed here, and never kept waiting for a standby.
     "row_security": "off",  # An error, rather than a silently filtered copy.
     "lock_timeout": "5s",
     "statement_timeout": "0",
@@ -39,17 +36,6 @@ _SETTINGS = {
     "extra_float_digits": "3",
     "bytea_output": "hex",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    """Two equal snapshots see the same rows. After a crash, transaction ids can be used a second time."""
-
-    text: str  # From SNAPSHOT_SQL.
-    epoch: int  # Counts the times that contact with the server was lost.
-
-    def same_server_run(self, other: "Snapshot") -> bool:
-        return self.epoch == other.epoch and self.text.partition("/")[0] == other.text.partition("/")[0]
 
 
 @contextmanager
@@ -72,67 +58,100 @@ def as_pg_errors() -> Iterator[None]:
 
 
 class Upstream:
-    """Keeps one connection open, whose loss tells that the server may have crashed or been replaced."""
+    """Keeps a sentinel connection open, whose loss tells that the server may have crashed or been replaced."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._settings = dict(_SETTINGS)
-        self._sentinel: Connection | None = None
-        self._sentinel_lock = asyncio.Lock()
+        self.url = url
+        self.settings = dict(_SETTINGS)
         self.epoch = 0
         self.role = self.database = self.lc_monetary = ""
+        self._kept: list[KeptConnection] = []
+        self._sentinel = self.keep_connection({}, self._on_lost)
 
     async def open(self) -> None:
-        async with self._held() as connection:
+        async with self._sentinel.held() as connection:
             if (major := connection.get_server_version().major) < _OLDEST_SERVER:
                 raise PgError(SqlState.FEATURE_NOT_SUPPORTED, f"PostgreSQL {major} is older than {_OLDEST_SERVER}")
             (row,) = await connection.fetch("SELECT session_user, current_database(), current_setting('lc_monetary')")
         self.role, self.database, self.lc_monetary = row
-        self._settings["lc_monetary"] = self.lc_monetary
+        self.settings["lc_monetary"] = self.lc_monetary
 
     def close(self) -> None:
-        if self._sentinel:
-            self._sentinel.terminate()
+        for kept in self._kept:
+            kept.close()
+
+    async def yield_to_shutdown(self) -> None:
+        """Runs until cancelled. A smart shutdown waits for every session, and shows only by refusing new ones."""
+        while True:
+            await asyncio.sleep(_KNOCK_SECONDS)
+            try:
+                with as_pg_errors():
+                    await _close(await self.connect({}))
+            except PgError as error:
+                if error.sqlstate == SqlState.CANNOT_CONNECT_NOW:
+                    self.close()
+
+    def keep_connection(self, settings: Mapping[str, str], on_lost: Callable[[], None]) -> "KeptConnection":
+        self._kept.append(KeptConnection(self, settings, on_lost))
+        return self._kept[-1]
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[tuple[Connection, int]]:
         """A connection of its own, and the epoch to which its snapshots belong."""
-        async with self._held():
+        async with self._sentinel.held():
             epoch = self.epoch
         with as_pg_errors():
-            connection = await self._connect()
+            connection = await self.connect({})
             try:
                 yield connection, epoch
             finally:
-                try:
-                    await connection.close(timeout=2)  # Also sees a cancelled statement out.
-                except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
-                    connection.terminate()
+                await _close(connection)
 
     async def tables(self, oids: Iterable[int]) -> dict[int, Table]:
-        async with self._held() as connection, connection.transaction(isolation="repeatable_read"):
+        async with self._sentinel.held() as connection, connection.transaction(isolation="repeatable_read"):
             return await read_tables(connection, oids, follow_keys=False)
 
     async def routines(self, schemas: Names, functions: Names, operators: Names, cast_types: Names) -> list[Routine]:
-        async with self._held() as connection:
+        async with self._sentinel.held() as connection:
             return await read_routines(connection, schemas, functions, operators, cast_types)
 
-    @asynccontextmanager
-    async def _held(self) -> AsyncIterator[Connection]:
-        async with self._sentinel_lock:
-            with as_pg_errors():
-                if self._sentinel is None or self._sentinel.is_closed():
-                    self._sentinel = await self._connect()
-                    self._sentinel.add_termination_listener(self._on_lost)
-                try:
-                    async with asyncio.timeout(_CATALOG_SECONDS):
-                        yield self._sentinel
-                except TimeoutError:  # Clients are waiting, and the connection may be dead without a sign.
-                    self._sentinel.terminate()
-                    raise
+    async def connect(self, settings: Mapping[str, str]) -> Connection:
+        return await asyncpg.connect(self.url, server_settings={**self.settings, **settings}, timeout=10)
 
-    def _on_lost(self, _connection: object) -> None:
+    def _on_lost(self) -> None:
         self.epoch += 1
 
-    async def _connect(self) -> Connection:
-        return await asyncpg.connect(self._url, server_settings=self._settings, timeout=10)
+
+class KeptConnection:
+    """For short queries, one at a time. It is opened when first needed, and again after it is lost."""
+
+    def __init__(self, upstream: Upstream, settings: Mapping[str, str], on_lost: Callable[[], None]) -> None:
+        self._upstream, self._settings, self._on_lost = upstream, settings, on_lost
+        self._connection: Connection | None = None
+        self._lock = asyncio.Lock()
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[Connection]:
+        async with self._lock:
+            with as_pg_errors():
+                if self._connection is None or self._connection.is_closed():
+                    self._connection = await self._upstream.connect(self._settings)
+                    self._connection.add_termination_listener(lambda _: self._on_lost())
+                try:
+                    async with asyncio.timeout(_HELD_SECONDS):
+                        yield self._connection
+                except TimeoutError:  # Clients are waiting, and the connection may be dead without a sign.
+                    self.close()
+                    raise
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.terminate()
+
+
+async def _close(connection: Connection) -> None:
+    try:
+        with suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+            await connection.close(timeout=2)  # Also sees a cancelled statement out.
+    finally:
+        connection.terminate()

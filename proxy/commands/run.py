@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from accelerator.accelerator import Accelerator
 from accelerator.detour import Detour, deadline, interruptible
-from accelerator.probe import read_mode
+from accelerator.probe import read_mode, read_staleness
 from catalog.tables import quote_identifier
 from pgwire.backend import FAILED
 from pgwire.batch import Batch
 from pgwire.errors import PgError, SqlState, notice
 from pgwire.frontend import Bind
+from proxy.commands.status import built_notice, describe
 from proxy.commands.syntax import Command, Verb
-from proxy.commands.tables import Cell, Result
+from proxy.commands.tables import Result
 from proxy.relay import Relay
 from rewriter.refusal import Refusal
-from store.cache import Cache, State
-from store.upstream import SNAPSHOT_SQL, Snapshot
+from store.snapshot import SNAPSHOT_SQL, Snapshot
 
 # A definition is read under these settings of its creator's, at every build.
 _KEPT_SETTINGS = ("TimeZone", "DateStyle", "IntervalStyle")
@@ -27,10 +27,6 @@ _CALLER = (
     "FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS name), "
     + ", ".join(f"pg_catalog.current_setting('{name}')" for name in ("statement_timeout", *_KEPT_SETTINGS))
 )
-_DETAILS = {
-    State.STALE: "Its tables were written. REFRESH CACHE brings it back.",
-    State.VALIDATING: "Something committed. It serves again once a check shows that its tables are unchanged.",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +55,11 @@ class CommandRunner:
                 if complaint:
                     self._relay.tell(complaint)
                 return Result("SHOW", [(mode,)])
+            case Verb.SHOW_STALENESS:
+                seconds, complaint = read_staleness(setting := await self._show("pgwide.max_staleness"))
+                if complaint:
+                    self._relay.tell(complaint)
+                return Result("SHOW", [(setting if seconds else "0",)])
         if not self._cached_database:
             raise PgError(
                 SqlState.OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -77,16 +78,15 @@ class CommandRunner:
     async def _administer(self, command: Command, caller: _Caller) -> Result:
         store, name, tag = self._store, command.name, f"{command.verb.name} CACHE"
         if command.verb is Verb.SHOW_CACHES:
-            return Result(
-                "SHOW",
-                [_describe(cache, caller.snapshot) for _, cache in sorted((store.caches | store.creating).items())],
-            )
+            await store.catch_up()
+            caches = sorted((store.caches | store.creating).items())
+            return Result("SHOW", [describe(cache, caller.snapshot) for _, cache in caches])
         if command.tolerant and (name in store.caches) == (command.verb is Verb.CREATE):
             self._relay.tell(
                 notice(f'cache "{name}" {"already exists" if name in store.caches else "does not exist"}, skipping')
             )
         elif command.verb is Verb.DROP:
-            store.drop(name)
+            await store.drop(name)
         elif command.verb is Verb.ALTER:
             store.enable(name, command.enabled)
         elif caller.has_written:
@@ -101,18 +101,17 @@ class CommandRunner:
         return Result(tag)
 
     async def _build(self, command: Command, caller: _Caller) -> None:
-        tell, hint = self._relay.tell, None
+        store, tell = self._store, self._relay.tell
         async with interruptible(self._relay, deadline(asyncio.get_running_loop().time(), caller.statement_timeout)):
             if command.definition:
-                copy = await self._store.create(
-                    command.definition.model_copy(update={"settings": caller.settings}), tell
-                )
-                hint = "It is a snapshot: once its tables are written, it serves again after REFRESH CACHE."
+                definition = command.definition.model_copy(update={"settings": caller.settings})
+                copy = await store.create(definition, tell)
             else:
-                copy = await self._store.refresh(command.name, tell)
-        for note in copy.notes:
+                definition = store.named(command.name).definition
+                copy = await store.refresh(command.name, tell)
+        for note in copy.layout.notes:
             tell(notice("the cache differs from its definition", detail=note))
-        tell(notice(f'cache "{command.name}" is built, with {copy.wide.rows:,} rows', hint=hint))
+        tell(built_notice(definition, copy))
 
     async def _authorised_caller(self) -> _Caller:
         upstream = self._store.upstream
@@ -147,25 +146,3 @@ class CommandRunner:
         if batch.error:
             raise batch.error
         return [(cell or b"").decode(errors="replace") for cell in reply.rows[0]]
-
-
-def _describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
-    state, copy = cache.state(snapshot), cache.copy
-    if state is State.VALIDATING:
-        cache.ask_for_check()
-    problem = cache.problem
-    detail = f"{problem.message}. {problem.detail or ''}".strip() if problem else _DETAILS.get(state)
-    if copy is None:
-        return cache.definition.name, state, None, cache.hits, None, None, None, None, detail
-    shape = copy.wide.shape
-    return (
-        cache.definition.name,
-        state,
-        copy.wide.rows,
-        cache.hits,
-        shape.roles[0].table.name,
-        ", ".join(role.name for role in shape.roles),
-        ", ".join(map(shape.describe, shape.cluster_by)),
-        copy.built_at.isoformat(" ", "seconds"),
-        detail,
-    )

@@ -1,13 +1,15 @@
 """Parsing cache commands. Tokens come from PostgreSQL's own lexer, so quoting and comments are its own."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 
 import postgast
 from postgast import pg_query_pb2 as pg
 
-from catalog.definitions import Definition
+from catalog.definitions import Definition, Refresh
+from catalog.durations import parse_duration
 from pgwire.errors import PgError, SqlState
 from rewriter.parse import dotted
 
@@ -16,17 +18,19 @@ class Verb(Enum):
     """Each with its syntax and its purpose, for SHOW CACHE HELP and for hints."""
 
     CREATE = (
-        "CREATE CACHE [IF NOT EXISTS] name [CLUSTER BY (column, ...)] {FOR TABLE fact | AS select}",
+        "CREATE CACHE [IF NOT EXISTS] name [CLUSTER BY (column, ...)] "
+        "[REFRESH {ON COMMIT | ON DEMAND | EVERY 'interval'}] {FOR TABLE fact | AS select}",
         "Build a wide table: of a fact and all that its foreign keys reach, or of a select's joins.",
     )
     DROP = ("DROP CACHE [IF EXISTS] name", "Remove a cache.")
-    REFRESH = ("REFRESH CACHE name", "Bring a cache up to date after its tables were written.")
+    REFRESH = ("REFRESH CACHE name", "Build a cache again, beside its old copy.")
     ALTER = ("ALTER CACHE name {ENABLE | DISABLE} REWRITE", "Start or stop answering from a cache.")
     SHOW_CACHES = ("SHOW CACHES", "List the caches and their states.")
     SHOW_HELP = ("SHOW CACHE HELP", "Show this list.")
     EXPLAIN = ("EXPLAIN CACHE select", "Show how a cache would answer, or why none would.")
     SHOW_ROUTE = ("SHOW pgwide.last_route", "Show where the previous statement was answered.")
     SHOW_MODE = ("SHOW pgwide.mode", "Show what SET pgwide.mode = {auto | force | off} has chosen.")
+    SHOW_STALENESS = ("SHOW pgwide.max_staleness", "Show how old a cache that does not follow commits may be.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +57,12 @@ _OPENINGS = {
     b"explain": (b"cache",),
     b"show": (b"cache", b"caches", b"pgwide"),
 }
-_OWN_SETTINGS = {"pgwide.last_route": Verb.SHOW_ROUTE, "pgwide.mode": Verb.SHOW_MODE}
+_OWN_SETTINGS = {
+    "pgwide.last_route": Verb.SHOW_ROUTE,
+    "pgwide.mode": Verb.SHOW_MODE,
+    "pgwide.max_staleness": Verb.SHOW_STALENESS,
+}
+_LEAST_INTERVAL_SECONDS = 1
 
 
 def first_word(sql: bytes) -> bytes:
@@ -149,6 +158,7 @@ class _Parser:
         tolerant = self._accept("if", "not", "exists")
         name = self._name()
         cluster_by: list[tuple[str, ...]] = []
+        refresh, every = None, None
         while self._peek() not in ("as", "for"):
             if not cluster_by and self._accept("cluster", "by"):
                 self._expect("(")
@@ -157,20 +167,40 @@ class _Parser:
                 self._expect(")")
             elif self._peek() == "using":
                 raise self._unsupported("USING", "Caches are stored in DuckDB.")
-            elif self._peek() == "refresh" and (self._peek(1) == "every" or self._peek(2) == "commit"):
-                raise self._unsupported(
-                    "this refresh policy", "A cache is a snapshot: its policy is REFRESH ON DEMAND."
-                )
+            elif not refresh and self._accept("refresh"):
+                refresh, every = self._policy()
             else:
-                self._expect("refresh", "on", "demand")
+                raise self._syntax_error()
+        select = fact = None
         if self._accept("as"):
             offset, select = self._select()
-            definition = Definition(name=name, select=select, cluster_by=tuple(cluster_by))
         else:
             self._expect("for", "table")
             offset, fact = self._position() - 1 - len("TABLE "), dotted(self._path())
-            definition = Definition(name=name, fact=fact, cluster_by=tuple(cluster_by))
+        definition = Definition(
+            name=name, select=select, fact=fact, cluster_by=tuple(cluster_by), refresh=refresh, every=every
+        )
         return Command(Verb.CREATE, name, tolerant, definition=definition, offset=offset)
+
+    def _policy(self) -> tuple[Refresh, str | None]:
+        if self._accept("on", "commit"):
+            return Refresh.ON_COMMIT, None
+        if not self._accept("every"):
+            self._expect("on", "demand")
+            return Refresh.ON_DEMAND, None
+        self._accept("interval")
+        if not self._peek().startswith("'"):
+            raise self._syntax_error()
+        with suppress(ValueError):
+            if parse_duration(interval := self._peek()[1:-1].strip()) >= _LEAST_INTERVAL_SECONDS:
+                self._at += 1
+                return Refresh.EVERY, interval
+        raise PgError(
+            SqlState.INVALID_DATETIME_FORMAT,
+            f"invalid refresh interval: {self._peek()}",
+            hint="Write a second or more, such as '30s', '5 min' or '1 day'.",
+            position=self._position(),
+        )
 
     def _select(self) -> tuple[int, str]:
         if self._peek() not in ("select", "with", "table", "("):

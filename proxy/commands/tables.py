@@ -21,12 +21,14 @@ _COLUMNS = {
         "tables",
         "clustered_by",
         "built_at",
+        "refresh",
         "detail",
     ),
     Verb.SHOW_HELP: ("command", "description"),
     Verb.EXPLAIN: ("step", "detail"),
     Verb.SHOW_ROUTE: ("pgwide.last_route",),
     Verb.SHOW_MODE: ("pgwide.mode",),
+    Verb.SHOW_STALENESS: ("pgwide.max_staleness",),
 }
 _COUNTS = ("rows", "hits")
 

@@ -1,0 +1,27 @@
+"""Lengths of time, in the spellings of PostgreSQL's settings and of its intervals."""
+
+import re
+
+_UNITS = {
+    "us usec microsecond microseconds": 1e-6,
+    "ms msec millisecond milliseconds": 1e-3,
+    "s sec secs second seconds": 1,
+    "m min mins minute minutes": 60,
+    "h hr hrs hour hours": 3600,
+    "d day days": 86_400,
+    "w week weeks": 604_800,
+}
+_SECONDS = {name: seconds for names, seconds in _UNITS.items() for name in names.split()} | {"": 1}
+_NUMBER = r"\d{1,12}(?:\.\d+)?"
+_TERM = re.compile(rf"\s*(?:(\d{{1,9}}):(\d\d)(?::({_NUMBER}))?|({_NUMBER})\s*([a-z]+|$))", re.ASCII)
+
+
+def parse_duration(text: str) -> float:
+    """The seconds in '5 min', '1 hour 30 minutes', '500ms', '00:05' or '90'. Raises ValueError."""
+    rest, total = text.strip().lower(), 0.0
+    while (term := _TERM.match(rest)) and (term[5] or "") in _SECONDS:
+        hours, minutes, seconds, number = (float(part or 0) for part in term.groups()[:4])
+        total += hours * 3600 + minutes * 60 + seconds + number * _SECONDS[term[5] or ""]
+        if not (rest := rest[term.end() :]):
+            return total
+    raise ValueError(f'"{text}" is not a length of time')

@@ -1,0 +1,116 @@
+"""The logical replication stream: the walsender's envelope, and version 1 of pgoutput inside it.
+
+Transactions arrive whole, in commit order, with values as text. A row change is decoded only when it is
+applied; until then, `changed_relations` says whose it is.
+"""
+
+import struct
+from dataclasses import dataclass
+from enum import Enum
+from typing import Final, NamedTuple, Self, TypeAlias
+
+from pgwire.framing import ProtocolError, Reader
+
+KEEPALIVE, WAL_DATA = b"kw"
+BEGIN, COMMIT, RELATION, INSERT, UPDATE, DELETE, TRUNCATE = b"BCRIUDT"
+CHANGES = frozenset((INSERT, UPDATE, DELETE, TRUNCATE))
+WAL_DATA_HEADER = 25  # The tag, two positions and a clock.
+
+_NEW, _TEXT, _NULL, _TOAST = b"Ntnu"
+_UINT16, _UINT32, _UINT64 = struct.Struct("!H"), struct.Struct("!I"), struct.Struct("!Q")
+_KEEPALIVE, _STATUS = struct.Struct("!xQ8x?"), struct.Struct("!cQQQq?")
+
+
+class Lsn(int):
+    """A position in the write-ahead log."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        high, low = text.split("/")
+        return cls(int(high, 16) << 32 | int(low, 16))
+
+    def __str__(self) -> str:
+        return f"{self >> 32:X}/{self & 0xFFFFFFFF:X}"
+
+
+class Unchanged(Enum):
+    """A TOASTed value that an UPDATE left alone, and that the server therefore does not send."""
+
+    UNCHANGED = 0
+
+
+UNCHANGED: Final = Unchanged.UNCHANGED
+Cell: TypeAlias = str | Unchanged | None
+
+
+class Keepalive(NamedTuple):
+    position: Lsn
+    wants_reply: bool
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        position, wants_reply = _KEEPALIVE.unpack(data)
+        return cls(Lsn(position), wants_reply)
+
+
+@dataclass(frozen=True, slots=True)
+class Relation:
+    """How the changes that follow lay out a table's rows."""
+
+    oid: int
+    columns: tuple[tuple[str, int], ...]  # Name and type.
+    identity: tuple[str, ...]  # The columns that an old row has: all, for REPLICA IDENTITY FULL.
+
+    @classmethod
+    def decode(cls, message: bytes) -> Self:
+        reader = Reader(message[1:])
+        oid, _schema, _name, _setting = reader.unsigned(4), reader.string(), reader.string(), reader.take(1)
+        fields = [
+            (reader.unsigned(1), reader.string().decode(), reader.unsigned(4), reader.signed(4))
+            for _ in range(reader.unsigned(2))
+        ]
+        columns = tuple((name, type_oid) for _, name, type_oid, _ in fields)
+        return cls(oid, columns, tuple(name for flags, name, _, _ in fields if flags & 1))
+
+
+def status_update(flushed: Lsn, *, wants_reply: bool = False) -> bytes:
+    return _STATUS.pack(b"r", flushed, flushed, flushed, 0, wants_reply)
+
+
+def begin_xid(message: bytes) -> int:
+    """Only its low 32 bits."""
+    return int(_UINT32.unpack_from(message, 17)[0])
+
+
+def commit_end(message: bytes) -> Lsn:
+    return Lsn(_UINT64.unpack_from(message, 10)[0])
+
+
+def changed_relations(message: bytes) -> tuple[int, ...]:
+    (first,) = oids = _UINT32.unpack_from(message, 1)
+    return struct.unpack_from(f"!{first}I", message, 6) if message[0] == TRUNCATE else oids
+
+
+def changed_rows(message: bytes) -> tuple[list[Cell] | None, list[Cell] | None]:
+    """The old row and the new. An UPDATE has an old one only if its identity changed, or is FULL."""
+    old, at = (None, 5) if message[5] == _NEW else _row(message, 6)
+    return old, None if message[0] == DELETE else _row(message, at + 1)[0]
+
+
+def _row(message: bytes, at: int) -> tuple[list[Cell], int]:
+    (count,) = _UINT16.unpack_from(message, at)
+    at += 2
+    cells: list[Cell] = []
+    read_length = _UINT32.unpack_from
+    for _ in range(count):
+        kind = message[at]
+        if kind == _TEXT:
+            start = at + 5
+            at = start + read_length(message, at + 1)[0]
+            cells.append(message[start:at].decode())
+        elif kind in (_NULL, _TOAST):
+            cells.append(None if kind == _NULL else UNCHANGED)
+            at += 1
+        else:
+            raise ProtocolError(f"invalid kind of value {chr(kind)!r} in a row")
+    return cells, at

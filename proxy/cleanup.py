@@ -1,0 +1,23 @@
+"""`pgwide cleanup`: removing what pgwide created, except the definitions, which are the user's."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from catalog.definitions import DataDirectory
+from proxy.server import opened_upstream
+from proxy.settings import Settings
+from store.engine import delete_files
+from store.replication.cleanup import clean_up
+
+
+async def remove_everything(settings: Settings, say: Callable[[str], None]) -> None:
+    """Refuses while a proxy runs on the data directory. Other stopped proxies lose only their warm restart."""
+    with ExitStack() as stack:
+        if has_directory := settings.data_dir.is_dir():
+            stack.enter_context(closing(DataDirectory(settings.data_dir)))
+        async with opened_upstream(settings) as upstream, upstream.connection() as (connection, _):
+            async for name, removed in clean_up(connection):
+                say(f"dropped {name}" if removed else f"kept {name}: a running pgwide uses it")
+        if has_directory and delete_files(settings.data_dir):
+            say(f'deleted the cached rows in "{settings.data_dir}"')
+    say(f'database "{upstream.database}" holds nothing of a stopped pgwide')

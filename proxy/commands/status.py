@@ -1,0 +1,62 @@
+"""What users are told about a cache: when it is built, and in SHOW CACHES."""
+
+from catalog.definitions import Definition, Refresh
+from pgwire.errors import PgError, notice
+from proxy.commands.tables import Cell
+from store.cache import Cache, State
+from store.copy import Copy
+from store.snapshot import Snapshot
+
+_DETAILS = {
+    State.BEHIND: "The change stream is down. It catches up once that is back.",
+    State.STALE: "Its tables were written. REFRESH CACHE brings it back.",
+    State.VALIDATING: "Something committed. It serves again once a check shows that its tables are unchanged.",
+}
+_MEANWHILE = "Once its tables are written, it serves only within pgwide.max_staleness"
+
+
+def built_notice(definition: Definition, copy: Copy) -> PgError:
+    """Says which policy the cache has, and how to get the better one."""
+    message = f'cache "{definition.name}" is built, with {copy.rows:,} rows'
+    if obstacle := copy.obstacle:
+        detail = f"REFRESH ON DEMAND, as it cannot follow commits: {obstacle.detail} {_MEANWHILE}, until REFRESH CACHE."
+        return notice(message, detail=detail, hint=f"For REFRESH ON COMMIT: {obstacle.hint}")
+    if definition.refresh in (None, Refresh.ON_COMMIT):
+        return notice(message, detail="REFRESH ON COMMIT: it follows every commit.")
+    until = "its next refresh" if definition.every else "REFRESH CACHE"
+    detail = f"REFRESH {definition.refresh.upper()}{_interval(definition)}. {_MEANWHILE}, until {until}."
+    return notice(message, detail=detail, hint="With REFRESH ON COMMIT it would always be current.")
+
+
+def describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
+    definition, state, copy = cache.definition, cache.state(snapshot), cache.copy
+    if state is State.VALIDATING:
+        cache.ask_for_check()
+    policy = cache.policy and cache.policy + _interval(definition)
+    news = cache.problem or (cache.progress if state is State.BUILDING else None)
+    details = [_sentences(news) if news else _DETAILS.get(state)]
+    if copy is None:
+        return definition.name, state, None, cache.hits, None, None, None, None, policy, details[0]
+    if copy.obstacle:
+        details.append(_sentences(copy.obstacle))
+    shape = copy.wide.shape
+    return (
+        definition.name,
+        state,
+        copy.rows,
+        cache.hits,
+        shape.roles[0].table.name,
+        ", ".join(role.name for role in shape.roles),
+        ", ".join(map(shape.describe, shape.cluster_by)),
+        copy.built_at.isoformat(" ", "seconds"),
+        policy,
+        " ".join(filter(None, details)) or None,
+    )
+
+
+def _interval(definition: Definition) -> str:
+    return f" '{definition.every}'" if definition.every else ""
+
+
+def _sentences(error: PgError) -> str:
+    return " ".join(filter(None, [f"{error.message[:1].upper()}{error.message[1:]}.", error.detail, error.hint]))

@@ -1,0 +1,31 @@
+"""A cache's data as one snapshot saw it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from pgwire.errors import PgError
+from rewriter.scalars import EngineQuery
+from rewriter.wide_table import WideTable
+from store.checksum import Checksum
+from store.engine import Columns
+from store.layout import Layout
+from store.snapshot import Snapshot
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Copy:
+    """Each merge makes a new one, of the same tables in the engine."""
+
+    layout: Layout
+    snapshot: Snapshot
+    built_at: datetime
+    rows: int
+    unsorted: int = 0  # Rows appended since it was last clustered.
+    checksums: Mapping[int, Checksum] = field(default_factory=dict)  # By OID, unless it follows the stream.
+    obstacle: PgError | None = None  # Why it does not, if it was meant to.
+    distinct_values: dict[EngineQuery, Columns] = field(default_factory=dict, init=False)
+
+    @property
+    def wide(self) -> WideTable:
+        return self.layout.wide

@@ -1,0 +1,107 @@
+"""Choosing how the engine holds a column: by asking PostgreSQL at a load, and from each new value afterwards.
+
+One value that the engine's own type would alter keeps them all as text.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import NamedTuple
+
+from catalog.introspect import Connection
+from catalog.tables import Column, Table, quote_identifier
+from catalog.types import FLOAT4, INTEGER_MAX, Kind, Type
+from rewriter.scalars import Form
+from store.dialect import CAPABILITIES, NARROW_DIGITS
+
+_TIMES = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+_MOST_FLOAT = 1e100  # So that no sum of squares overflows.
+
+
+class Profile(NamedTuple):
+    form: Form
+    scale_varies: bool = False
+
+
+async def survey(connection: Connection, table: Table, columns: Sequence[Column]) -> list[Profile]:
+    """Costs one scan."""
+    questions = [", ".join(f"{part}::text" for part in _questions(column)) for column in columns]
+    if not any(questions):
+        return [Profile(Form(column.type)) for column in columns]
+    arrays = ", ".join(f"ARRAY[{question}]::text[]" for question in questions)
+    (row,) = await connection.fetch(f"SELECT {arrays} FROM {table.qualified_name}")
+    return [_profile(column.type, answers) for column, answers in zip(columns, row, strict=True)]
+
+
+def widened(form: Form, texts: Sequence[str]) -> Profile:
+    """How to hold these values beside those of `form`. A bound that must grow doubles, so it seldom does."""
+    same = Profile(replace(form, shown_scale=None) if form.shown_scale else form, bool(form.shown_scale))
+    if not texts:
+        return same
+    match form.kind:
+        case Kind.INTEGER:
+            needed = Profile(replace(form, bound=max(map(abs, map(int, texts)))))
+        case Kind.NUMERIC:
+            numbers = [*map(Decimal, texts), Decimal(f"{form.bound}e-{form.scale}")]
+            scales = {form.scale, *(len(text.partition(".")[2]) for text in texts)}
+            needed = _number_profile(form.type, numbers, scales)
+        case Kind.FLOAT:
+            least = _least_float(form.type)
+            ordinary = all(text == "0" or least <= abs(float(text)) <= _MOST_FLOAT for text in texts)
+            return same if ordinary else _as_text(form.type)
+        case kind if kind in _TIMES:
+            ordinary = all((text[4] == "-" and text[-1] != "C") or text[-1] == "y" for text in texts)  # BC, infinity.
+            return same if ordinary else _as_text(form.type)
+        case _:
+            return same
+    if needed.form.as_text:
+        return needed
+    bound = form.bound if needed.form.bound <= form.bound else _with_room(needed.form)
+    return Profile(replace(needed.form, bound=bound), needed.scale_varies or same.scale_varies)
+
+
+def _with_room(form: Form) -> int:
+    """But no more than the type that holds it has."""
+    digits = NARROW_DIGITS if form.digits <= NARROW_DIGITS else CAPABILITIES.decimal_digits
+    return max(form.bound, min(2 * form.bound, INTEGER_MAX.get(form.type.oid, 10**digits - 1)))
+
+
+def _questions(column: Column) -> list[str]:
+    name = quote_identifier(column.name)
+    match column.type.kind:
+        case Kind.INTEGER:
+            return [f"min({name})", f"max({name})"]
+        case Kind.NUMERIC:
+            return [f"min({name})", f"max({name})", f"min(scale({name}))", f"max(scale({name}))"]
+        case Kind.FLOAT:
+            in_range = f"abs({name}) BETWEEN {_least_float(column.type)} AND {_MOST_FLOAT}"
+            return [f"bool_and(CASE {name} WHEN 0 THEN {name}::text = '0' ELSE {in_range} END)"]
+        case kind if kind in _TIMES:
+            return [f"bool_and({name} >= '0001-01-01' AND {name} < '10000-01-01' OR NOT isfinite({name}))"]
+    return []
+
+
+def _profile(type_: Type, answers: list[str | None]) -> Profile:
+    if type_.kind not in (Kind.INTEGER, Kind.NUMERIC):
+        return _as_text(type_) if answers == ["false"] else Profile(Form(type_))
+    scales = {int(answer) for answer in answers[2:] if answer} or {type_.declared_scale}
+    return _number_profile(type_, [Decimal(answer or 0) for answer in answers[:2]], scales)
+
+
+def _number_profile(type_: Type, numbers: list[Decimal], scales: set[int]) -> Profile:
+    if not all(map(Decimal.is_finite, numbers)):
+        return _as_text(type_)
+    largest, scale = max(map(Decimal.copy_abs, numbers)), max(scales)
+    if max(largest.adjusted(), 0) + 1 + scale > CAPABILITIES.decimal_digits:
+        return _as_text(type_)
+    numerator, denominator = largest.as_integer_ratio()
+    return Profile(Form(type_, scale=scale, bound=numerator * 10**scale // denominator), len(scales) > 1)
+
+
+def _least_float(type_: Type) -> float:
+    """Below it are the subnormals."""
+    return 1e-37 if type_.oid == FLOAT4.oid else 1e-300
+
+
+def _as_text(type_: Type) -> Profile:
+    return Profile(Form(type_, as_text=True))

@@ -1,0 +1,178 @@
+"""Choosing the views that may answer a statement: all of one snapshot, unless the session allows staleness."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+from pgwire.errors import PgError
+from rewriter.refusal import Reason, Refusal
+from rewriter.wide_table import WideTable
+from store.cache import Cache, State
+from store.engine import Engine
+from store.gate import Reading
+from store.replication.feed import Feed
+from store.snapshot import Snapshot
+from store.upkeep.follower import Follower
+from store.view import View
+
+_BEHIND = (Reason.BEHIND, "has not caught up with the latest commits", "Try again shortly.")
+_REFUSALS = {
+    State.READY: _BEHIND,
+    State.BEHIND: _BEHIND,
+    State.VALIDATING: (Reason.VALIDATING, "is being checked for changes, as something has committed", _BEHIND[2]),
+    State.STALE: (
+        Reason.STALE,
+        "is stale: its tables were written after it was built",
+        "REFRESH CACHE, or SET pgwide.max_staleness.",
+    ),
+    State.BUILDING: (Reason.NOT_READY, "is being built", None),
+    State.FAILED: (Reason.NOT_READY, "cannot be built or validated", "SHOW CACHES says why."),
+    State.DISABLED: (Reason.DISABLED, "is disabled", "ALTER CACHE ... ENABLE REWRITE."),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What one statement needs of a cache."""
+
+    snapshot: Snapshot  # Its own. Any later one will do, as PostgreSQL could just as well have taken that.
+    started: float
+    max_staleness: float
+    patience: float  # Seconds for which it is worth waiting on the stream, and again on a merge.
+    waits_for_checks: bool
+
+
+@dataclass(slots=True)
+class Views:
+    """Leaving closes them. Those of another snapshot than `snapshot` are stale."""
+
+    snapshot: Snapshot
+    catalog_version: Hashable  # While it is the same, so are the functions and operators.
+    by_table: dict[WideTable, View] = field(default_factory=dict)
+    followers: dict[WideTable, Follower] = field(default_factory=dict)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for view in self.by_table.values():
+            view.close()
+
+
+class Freshness:
+    def __init__(self, feed: Feed, engine: Engine) -> None:
+        self._feed, self._engine = feed, engine
+
+    async def views(self, caches: Sequence[Cache], demand: Demand) -> Views:
+        """Raises a Refusal if there are none."""
+        snapshot = await self._checked(caches, demand)
+        tolerated = [cache for cache in caches if cache.proven != snapshot and _is_tolerable(cache, demand)]
+        reading = await self._read_gate(demand) if tolerated else None
+        followers = [cache.follower for cache in caches if cache.follower and cache.definition.enabled]
+        snapshot, proof = await self._prove(followers, snapshot, demand.patience)
+
+        # Nothing is awaited from here on, so no merge can start between the proof and the views.
+        views = Views(snapshot, proof.fingerprint if proof else reading.fingerprint if reading else snapshot)
+        for cache in caches:
+            if not (cache.definition.enabled and (copy := cache.copy)):
+                continue
+            if cache.follower:
+                if cache.follower.is_proven(proof, snapshot) and snapshot.covers(cache.follower.floor):
+                    views.by_table[copy.wide] = cache.follower.view(snapshot)
+                    views.followers[copy.wide] = cache.follower
+            elif cache.proven == snapshot:
+                cache.current_at = max(cache.current_at, demand.started)
+                views.by_table[copy.wide] = View(self._engine, copy, snapshot)
+            elif reading and cache.watch in reading.intact and _is_tolerable(cache, demand):
+                views.by_table[copy.wide] = View(self._engine, copy, copy.snapshot)
+        if not views.by_table:
+            raise _not_current(caches, demand.snapshot)
+        return views
+
+    async def settle(self, views: Views, used: Iterable[WideTable], patience: float) -> bool:
+        """Wait for the merges that these closed views needed. False if that takes too long."""
+        followers = [views.followers[wide] for wide in used if wide in views.followers]
+        since = min((each.awaited_since for each in followers if each.awaited_since), default=None)
+        return await _within(asyncio.gather(*(each.settle(views.snapshot) for each in followers)), patience, since)
+
+    async def still_current(self, views: Views, used: Sequence[WideTable], later: Snapshot, patience: float) -> bool:
+        """Whether these caches have the same rows under a later snapshot as they had in their views."""
+        if later == views.snapshot or not all(wide in views.followers for wide in used):
+            return later == views.snapshot
+        followers = [views.followers[wide] for wide in used]
+        _, proof = await self._prove(followers, later, patience)
+        return all(each.is_proven(proof, later) and each.is_unchanged(views.snapshot, later) for each in followers)
+
+    async def _checked(self, caches: Sequence[Cache], demand: Demand) -> Snapshot:
+        """The statement's snapshot, or a later one under which the caches that it waited for were validated."""
+        unready = [cache for cache in caches if cache.state(demand.snapshot) not in (State.READY, State.BEHIND)]
+        for cache in unready:
+            cache.ask_for_check()
+        awaited = [cache for cache in unready if demand.waits_for_checks and not _is_tolerable(cache, demand)]
+        if awaited:
+            await asyncio.gather(*(cache.check_now() for cache in awaited))
+        later = (cache.proven for cache in reversed(awaited) if cache.current_at >= demand.started)
+        return next((each for each in later if each and each.same_server_run(demand.snapshot)), demand.snapshot)
+
+    async def _prove(
+        self, followers: Sequence[Follower], snapshot: Snapshot, patience: float
+    ) -> tuple[Snapshot, Reading | None]:
+        """The earliest snapshot from this one on that the followers can all show, and the proof of it."""
+
+        def earliest() -> Snapshot:
+            latest = snapshot
+            for follower in followers:
+                if not follower.is_lost and not latest.covers(follower.floor) and follower.floor.covers(latest):
+                    latest = follower.floor
+            return latest
+
+        barrier = self._feed.barrier
+        if barrier is None or not followers:
+            return snapshot, None
+
+        def is_proven() -> bool:
+            at = earliest()
+            return all(each.is_lost or each.is_proven(barrier.proven, at) for each in followers)
+
+        async def rounds() -> None:
+            for _ in range(2):  # The first may have begun before the snapshot was taken.
+                if not is_proven():
+                    await barrier.round()
+
+        if not is_proven():
+            await _within(rounds(), patience, barrier.waiting_since)
+        at, proof = earliest(), barrier.proven
+        return (
+            (at, proof) if proof and proof.snapshot.covers(at) and barrier is self._feed.barrier else (snapshot, None)
+        )
+
+    async def _read_gate(self, demand: Demand) -> Reading | None:
+        """Stale rows are allowed; a stale idea of which column is which is not."""
+        reading = asyncio.ensure_future(self._feed.gate.read())
+        reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([reading], timeout=demand.patience)
+        return reading.result() if reading.done() and not reading.exception() else None
+
+
+def _not_current(caches: Sequence[Cache], snapshot: Snapshot) -> Refusal:
+    cache = min(caches, key=lambda each: list(State).index(each.state(snapshot)))
+    state = cache.state(snapshot)
+    reason, condition, hint = _REFUSALS[State.VALIDATING if state is State.READY and not cache.follower else state]
+    return Refusal(reason, f'Cache "{cache.definition.name}" {condition}.', hint)
+
+
+def _is_tolerable(cache: Cache, demand: Demand) -> bool:
+    if cache.follower or not (copy := cache.copy) or not copy.snapshot.same_server_run(demand.snapshot):
+        return False
+    return demand.max_staleness > 0 and time.monotonic() - cache.current_at <= demand.max_staleness
+
+
+async def _within(wait: Awaitable[object], patience: float, since: float | None) -> bool:
+    """Time that others have already waited in vain counts too, so a long delay does not slow every statement."""
+    with suppress(TimeoutError, PgError):
+        await asyncio.wait_for(wait, patience - (time.monotonic() - since if since else 0))
+        return True
+    return False

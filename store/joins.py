@@ -1,0 +1,82 @@
+"""The SQL that joins mirrors into wide rows. Building, merging and folding differ only in which rows they join."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from catalog.types import Kind
+from rewriter.tree import Ref
+from store.dialect import CAPABILITIES, scalar_sql, to_text
+from store.layout import Layout
+from store.mirror import select_list
+
+
+@dataclass(frozen=True, slots=True)
+class Joins:
+    layout: Layout
+    relations: Mapping[int, str] = field(default_factory=dict)  # By role: what to read in place of its mirror.
+
+    def wide_rows(self) -> str:
+        layout, roles = self.layout, self.layout.shape.roles
+        required = [index for index, role in enumerate(roles) if role.required]
+        where = " AND ".join(map(scalar_sql, layout.wide.filter)) or "TRUE"
+        return (
+            f"FROM (SELECT {self.outputs(layout.outputs)} FROM {self.sql(range(len(roles)), required)}) WHERE {where}"
+        )
+
+    def outputs(self, names: Iterable[str]) -> str:
+        return select_list({name: self.layout.outputs[name].sql for name in names})
+
+    def sql(self, roles: Iterable[int], inner: Collection[int] = ()) -> str:
+        return self.table(0) + "".join(
+            f" {'' if role in inner else 'LEFT '}JOIN {self.table(role)} ON {self.on(role)}"
+            for role in sorted(roles)
+            if role
+        )
+
+    def reaching(self, changed: Mapping[int, str], columns: Iterable[str]) -> str:
+        """The facts whose wide rows differ because of these changed rows, old and new, by role.
+
+        At the first role where a fact's joins come out differently, those before it came out the same.
+        So it is enough to follow the joins as they are now.
+        """
+        columns, selects = list(columns), []
+        for role, rows in changed.items():
+            before = self.layout.shape.ancestry(role) - {role}
+            selects.append(
+                f"SELECT DISTINCT r0.rowid, {', '.join(f'r0.{column}' for column in columns)} "
+                f"FROM {self.sql(before, before)} SEMI JOIN {rows} r{role} ON {self.on(role)}"
+            )
+        return f"SELECT {', '.join(columns)} FROM ({' UNION '.join(selects)})"
+
+    def unmatched(self, role: int) -> str:
+        """The test of a row that reached the role's join and found nothing."""
+        matched = self.layout.matched_sql
+        reached = " AND ".join(matched(source.relation) for source, _ in self.layout.shape.roles[role].link)
+        return f"{reached} AND NOT ({matched(role)})"
+
+    def orphaned(self, role: int) -> str:
+        sources = (self.layout.column_sql(source) for source, _ in self.layout.shape.roles[role].link)
+        return self.unmatched(role) + "".join(f" AND {source} IS NOT NULL" for source in sources)
+
+    def table(self, role: int) -> str:
+        return f"{self.relations.get(role) or self.layout.mirror(role).name} r{role}"
+
+    def on(self, role: int) -> str:
+        link = self.layout.shape.roles[role].link
+        return " AND ".join(f"{self.key(source, own)} = {self.key(own, source)}" for source, own in link)
+
+    def key(self, column: Ref, partner: Ref) -> str:
+        """The column, in a form that equals its partner's exactly where PostgreSQL's `=` is true."""
+        sql, most = self.layout.column_sql(column), CAPABILITIES.decimal_digits
+        forms = self.layout.source(column).form, self.layout.source(partner).form
+        kind = forms[0].type.kind
+        if kind is Kind.CHAR:
+            return f"rtrim({sql}, ' ')"
+        digits = max(form.digits - form.scale for form in forms) + max(form.scale for form in forms)
+        if not any(form.as_text for form in forms) and digits <= most:
+            scale = max(form.scale for form in forms)
+            return f"{sql}::DECIMAL({most}, {scale})" if forms[0].scale != forms[1].scale else sql
+        text = to_text(sql, forms[0])
+        if kind is not Kind.NUMERIC:
+            return text
+        return rf"regexp_replace(regexp_replace({text}, '\.0*$|(\.\d*[1-9])0+$', '\1'), '^(-?)0+', '\1')"

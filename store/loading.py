@@ -1,0 +1,99 @@
+"""Copying a table into the engine: COPY's CSV in chunks, parsed by Arrow, one chunk in flight at a time."""
+
+import asyncio
+import io
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import pyarrow
+import pyarrow.csv
+
+from catalog.introspect import Connection
+from catalog.tables import quote_identifier
+from store.engine import Engine, EngineError, Session
+from store.forms import survey
+from store.mirror import Mirror, field_name, select_list
+
+_CHUNK_BYTES = 16 << 20
+
+
+async def load_mirror(
+    connection: Connection, engine: Engine, blank: Mirror, expected_rows: int, progress: Callable[[int], None]
+) -> Mirror:
+    """Create and fill a mirror that has no profiles yet. The connection is inside its snapshot."""
+    table, columns = blank.table, blank.columns
+    profiles = await survey(connection, table, columns)
+    mirror = replace(blank, profiles={column.name: each for column, each in zip(columns, profiles, strict=True)})
+
+    # The first field is a constant, so that no line is empty or starts with a byte order mark.
+    fields = {"present": "true"}
+    for column in columns:
+        carrier = f"::{column.type.carrier}" if column.type.carrier else ""
+        fields[field_name(column)] = quote_identifier(column.name) + carrier
+    converted = select_list(mirror.conversions() | {"present": "TRUE"})
+    nothing = select_list(dict.fromkeys(fields, "NULL::VARCHAR"))
+    await engine.execute(f"CREATE TABLE {mirror.name} AS SELECT {converted} FROM (SELECT {nothing}) batch LIMIT 0")
+
+    select = f"SELECT {', '.join(fields.values())} FROM {table.qualified_name}"
+    insert = f"INSERT INTO {mirror.name} SELECT {converted} FROM batch"
+    rows = await _copy(connection, engine, select, insert, list(fields), progress)
+    if rows != expected_rows:
+        raise EngineError(f"copied {rows} of the {expected_rows} rows of {table.qualified_name}")
+    return await engine.load(partial(with_estimates, mirror))
+
+
+def with_estimates(mirror: Mirror, session: Session) -> Mirror:
+    estimates = "".join(f", approx_count_distinct({column.name})" for column in mirror.stored.values())
+    ((_, *distinct),) = session.execute(f"SELECT count(*){estimates} FROM {mirror.name}").fetchall()
+    return replace(mirror, distinct=dict(zip(mirror.stored, distinct, strict=True)))
+
+
+async def _copy(
+    connection: Connection,
+    engine: Engine,
+    select: str,
+    insert: str,
+    names: list[str],
+    progress: Callable[[int], None],
+) -> int:
+    chunk, rows = bytearray(), 0
+    in_flight: asyncio.Task[int] | None = None
+
+    async def hand_over() -> None:
+        nonlocal chunk, rows, in_flight
+        if in_flight:
+            rows += await in_flight
+            progress(rows)
+        in_flight = asyncio.create_task(engine.append(insert, partial(_parse, chunk, names))) if chunk else None
+        chunk = bytearray()
+
+    async def receive(whole_rows: bytes) -> None:
+        chunk.extend(whole_rows)
+        if len(chunk) >= _CHUNK_BYTES:
+            await hand_over()
+
+    try:
+        await connection.copy_from_query(select, output=receive, format="csv")
+        while chunk or in_flight:
+            await hand_over()
+    finally:
+        if in_flight:
+            in_flight.cancel()
+            await asyncio.gather(in_flight, return_exceptions=True)
+    return rows
+
+
+def _parse(chunk: bytearray, names: list[str]) -> pyarrow.Table:
+    """Every field stays text. NULL is an empty field; an empty string is quoted."""
+    return pyarrow.csv.read_csv(
+        io.BytesIO(chunk),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),
+        pyarrow.csv.ParseOptions(newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pyarrow.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )

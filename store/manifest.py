@@ -1,0 +1,157 @@
+"""What a warm restart needs to know, kept in the engine beside the rows that it describes.
+
+None of it is the user's data. Whatever cannot be read, or no longer matches, is loaded again.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from datetime import datetime
+from functools import lru_cache
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from catalog.definitions import Definition
+from catalog.sources import Sources
+from rewriter.needs import Answers, Constant
+from rewriter.scalars import Form
+from rewriter.wide_table import Census
+from store.blueprint import Blueprint, filter_constants
+from store.copy import Copy
+from store.derive import dictionary_name
+from store.dictionary import Dictionary
+from store.engine import Session
+from store.forms import Profile
+from store.layout import Layout
+from store.mirror import Mirror
+from store.replication.feed import Bookmark
+from store.snapshot import Snapshot
+
+FORMAT = 1  # Of these records, and of the tables that they describe.
+BOOKMARK = "bookmark"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+
+@dataclass(frozen=True, slots=True)
+class _Column:
+    as_text: bool
+    scale: int
+    bound: int
+    scale_varies: bool
+    distinct: int
+
+
+class _BookmarkRecord(_Record):
+    format: int
+    bookmark: Bookmark
+
+
+class Manifest(_Record):
+    definition: Definition
+    digest: str  # Of the blueprint.
+    table: str
+    snapshot: str
+    built_at: datetime
+    rows: int
+    unsorted: int
+    sources: Sources
+    mirrors: dict[int, tuple[str, dict[str, _Column]]]
+    constants: list[Constant]
+    cluster_by: list[int]  # These two are positions among the shape's columns.
+    coded: list[int]
+    census: tuple[Census, ...]
+
+    def describes(self, definition: Definition) -> bool:
+        return self.definition == definition.model_copy(update={"enabled": self.definition.enabled})
+
+    def restore(self, blueprint: Blueprint, session: Session) -> Copy | None:
+        """`blueprint` is drawn anew. Its default clustering follows estimates, so the stored one is kept."""
+        if _digest(blueprint) != self.digest:
+            return None
+        columns = blueprint.shape.columns
+        shape = replace(blueprint.shape, cluster_by=tuple(columns[at] for at in self.cluster_by))
+        mirrors = {}
+        for table in blueprint.tables:
+            name, held = self.mirrors[table.oid]
+            blank = Mirror.blank(name, table, blueprint.columns(table), self.sources[table.oid])
+            profiles = {
+                column.name: Profile(Form(column.type, each.as_text, each.scale, each.bound), each.scale_varies)
+                for column, each in zip(blank.columns, held.values(), strict=True)
+            }
+            distinct = {name: each.distinct for name, each in held.items()}
+            mirrors[table.oid] = replace(blank, profiles=profiles, distinct=distinct)
+        answers = Answers(dict(zip(filter_constants(shape), self.constants, strict=True)))
+        layout = Layout(self.definition.name, self.table, replace(blueprint, shape=shape), mirrors, answers)
+        dictionaries = {}
+        for column in map(columns.__getitem__, self.coded):
+            type_name = dictionary_name(layout, column)
+            ((values,),) = session.execute(f"SELECT enum_range(NULL::{type_name})").fetchall()
+            dictionaries[column] = Dictionary(type_name, tuple(values))
+        layout = replace(layout, dictionaries=dictionaries, census=self.census, rows=self.rows)
+        return Copy(layout, Snapshot(self.snapshot, 0), self.built_at, self.rows, self.unsorted)
+
+
+def save_manifest(session: Session, definition: Definition, copy: Copy, sources: Sources) -> None:
+    layout, position = copy.layout, copy.layout.shape.columns.index
+    manifest = Manifest(
+        definition=definition,
+        digest=_digest(layout.blueprint),
+        table=layout.table,
+        snapshot=copy.snapshot.text,
+        built_at=copy.built_at,
+        rows=copy.rows,
+        unsorted=copy.unsorted,
+        sources=sources,
+        mirrors={oid: (mirror.name, _columns(mirror)) for oid, mirror in layout.mirrors.items()},
+        constants=list(layout.answers.constants.values()),
+        cluster_by=list(map(position, layout.shape.cluster_by)),
+        coded=list(map(position, layout.dictionaries)),
+        census=layout.census,
+    )
+    _put(session, layout.table, manifest)
+
+
+def save_bookmark(bookmark: Bookmark, session: Session) -> None:
+    _put(session, BOOKMARK, _BookmarkRecord(format=FORMAT, bookmark=bookmark))
+
+
+def read_manifests(session: Session) -> tuple[Bookmark, list[Manifest]] | None:
+    """The bookmark, and the copies that can go on from it."""
+    records = dict(session.execute("FROM manifests").fetchall())
+    try:
+        saved = _BookmarkRecord.model_validate_json(records.get(BOOKMARK, ""))
+        names = [name for name in saved.bookmark.copies if name in records and saved.format == FORMAT]
+        return saved.bookmark, [Manifest.model_validate_json(records[name]) for name in names]
+    except ValidationError:
+        return None
+
+
+def _put(session: Session, name: str, record: _Record) -> None:
+    session.execute("DELETE FROM manifests WHERE name = ?", [name])
+    session.execute("INSERT INTO manifests VALUES (?, ?)", [name, record.model_dump_json()])
+
+
+def _columns(mirror: Mirror) -> dict[str, _Column]:
+    return {
+        name: _Column(form.as_text, form.scale, form.bound, scale_varies, mirror.distinct[name])
+        for name, (form, scale_varies) in mirror.profiles.items()
+    }
+
+
+@lru_cache(64)
+def _digest(blueprint: Blueprint) -> str:
+    shape = blueprint.shape
+    described = _canonical((blueprint.catalog, shape.roles, shape.columns, shape.conditions))
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+def _canonical(value: object) -> str:
+    """Like repr(), but the same in every process, and only of what equality compares."""
+    if is_dataclass(value):
+        return type(value).__name__ + _canonical([getattr(value, f.name) for f in fields(value) if f.compare])
+    if isinstance(value, Mapping | frozenset):
+        return f"{{{','.join(sorted(map(_canonical, value.items() if isinstance(value, Mapping) else value)))}}}"
+    return f"({','.join(map(_canonical, value))})" if isinstance(value, tuple | list) else repr(value)

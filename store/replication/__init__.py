@@ -1,0 +1,1 @@
+"""The change stream: publishing tables, holding a slot, and knowing when every commit has arrived."""

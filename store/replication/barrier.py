@@ -1,0 +1,67 @@
+"""Proving that every transaction that a snapshot sees has arrived on the stream.
+
+A round reads the gate, then waits until either each transaction that ended since the last round is
+accounted for, or the stream has passed the end of the log. The flush position would miss asynchronous
+commits. The insert position alone may stay unflushed for seconds, so a marker is committed to flush it.
+"""
+
+import asyncio
+import time
+
+from store.gate import Gate, Reading
+from store.replication.stream import Stream
+from store.snapshot import Snapshot
+
+_MOST_ACCOUNTED = 10_000
+_MARKER = "SELECT pg_current_xact_id()::text::int8, pg_logical_emit_message(true, 'pgwide', '')"
+
+
+class Barrier:
+    """Lasts as long as its stream. Statements that arrive together share a round."""
+
+    def __init__(self, gate: Gate, stream: Stream) -> None:
+        self.proven: Reading | None = None
+        self.waiting_since: float | None = None  # When the round under way began.
+        self._gate, self._stream = gate, stream
+        self._arrived: set[int] = set()  # Commits and markers that `proven` does not see.
+        self._round: asyncio.Task[Reading] | None = None
+
+    def note_commit(self, xid: int) -> None:
+        if len(self._arrived) >= _MOST_ACCOUNTED:  # It is only a short cut.
+            self._arrived.clear()
+        self._arrived.add(xid)
+
+    async def round(self) -> Reading:
+        """The round under way, which may have begun before this call, or else a new one."""
+        if self._round is None or self._round.done():
+            self._round, self.waiting_since = asyncio.create_task(self._prove()), time.monotonic()
+            self._round.add_done_callback(self._on_round_done)
+        return await asyncio.shield(self._round)
+
+    def _on_round_done(self, done: asyncio.Task[Reading]) -> None:
+        if done is self._round:
+            self.waiting_since = None
+        if not done.cancelled():
+            done.exception()  # Its waiters may all have left.
+
+    async def _prove(self) -> Reading:
+        reading, stream = await self._gate.read(), self._stream
+        ended = self._ended_since_proven(reading.snapshot)
+
+        def has_arrived() -> bool:
+            return stream.position >= reading.inserted or (ended is not None and ended <= self._arrived)
+
+        if reading.flushed < reading.inserted and not has_arrived():
+            async with self._gate.connection.held() as connection:
+                self.note_commit(await connection.fetchval(_MARKER))
+        await stream.wait(has_arrived)
+        if stream.failure:  # The reading may be of another server.
+            raise stream.failure
+        self._arrived = {xid for xid in self._arrived if not reading.snapshot.sees(xid)}
+        self.proven = reading
+        return reading
+
+    def _ended_since_proven(self, snapshot: Snapshot) -> set[int] | None:
+        if self.proven is None or snapshot.xmax - self.proven.snapshot.xmax > _MOST_ACCOUNTED:
+            return None
+        return snapshot.ended_since(self.proven.snapshot)

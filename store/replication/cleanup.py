@@ -1,0 +1,24 @@
+"""Removing the slots and publications that pgwide has left in a database."""
+
+from collections.abc import AsyncIterator
+
+from catalog.introspect import Connection
+from store.replication.options import OWN_NAME
+from store.replication.publication import drop_publication
+from store.replication.slot import drop_slot
+
+_LEFT = """
+SELECT kind, name, EXISTS (SELECT FROM pg_stat_activity WHERE application_name = name) AS in_use
+FROM (SELECT 'replication slot', slot_name FROM pg_replication_slots WHERE database = current_database()
+      UNION ALL SELECT 'publication', pubname FROM pg_publication) AS objects(kind, name)
+ORDER BY name, kind DESC
+"""
+
+
+async def clean_up(connection: Connection) -> AsyncIterator[tuple[str, bool]]:
+    """Yields each object, and whether it was removed. Those of a running proxy are not."""
+    for kind, name, in_use in await connection.fetch(_LEFT):
+        if OWN_NAME.fullmatch(name):
+            if not in_use:
+                await (drop_publication if kind == "publication" else drop_slot)(connection, name)
+            yield f"{kind} {name}", not in_use

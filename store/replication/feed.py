@@ -1,0 +1,319 @@
+"""The one stream that all caches share: opened when the first needs it, watched, and given up if it does harm."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from catalog.introspect import Connection
+from catalog.sources import Sources, leaves_of, read_sources
+from pgwire.errors import PgError, SqlState
+from pgwire.pgoutput import Lsn
+from store.gate import Gate
+from store.replication import publication
+from store.replication.barrier import Barrier
+from store.replication.hand_over import Report, outlast_writers, patiently
+from store.replication.obstacles import Obstacle, check_server, check_standby_names, check_tables
+from store.replication.options import Options
+from store.replication.slot import drop_slot, read_slot, released_slot, should_persist
+from store.replication.spool import Transaction
+from store.replication.stream import Stream
+from store.snapshot import Snapshot
+from store.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1
+_CUT = (SqlState.CONNECTION_FAILURE, SqlState.ADMIN_SHUTDOWN)  # Any other error would only recur.
+
+
+@dataclass(slots=True, eq=False)
+class Subscription:
+    """One copy's share of the stream. Until it is cancelled, its tables stay published, even once it is lost."""
+
+    oids: frozenset[int]  # Of leaves.
+    backlog: list[Transaction] = field(default_factory=list)  # Not yet merged, in commit order.
+    flowing: bool = False  # It has missed no transaction since it began.
+    saved_as: str | None = None  # Its copy's name on disk, once that copy could outlast a crash of either side.
+    loss: str = ""
+    on_commit: Callable[[Transaction], None] | None = None  # In place of joining the backlog.
+    on_lost: Callable[[str], None] = lambda _: None
+
+    def lose(self, reason: str) -> None:
+        if self.flowing:
+            self.flowing, self.saved_as, self.backlog, self.loss = False, None, [], reason
+            self.on_lost(reason)
+
+
+@dataclass(frozen=True, slots=True)
+class Bookmark:
+    """Where a persistent slot can be taken up again, with nothing missed."""
+
+    server_start: str  # A server that has restarted may have been restored, and have another history.
+    position: int
+    acknowledged: int
+    copies: tuple[str, ...] = ()  # Those on disk that need nothing from before `position`.
+
+
+class Feed:
+    def __init__(
+        self, upstream: Upstream, options: Options, spool: Path, save: Callable[[Bookmark], Awaitable[None]]
+    ) -> None:
+        self.options = options
+        self.gate = Gate(upstream, options, self._hang_up)
+        self.barrier: Barrier | None = None  # While the stream flows.
+        self.persistent = False
+        self._upstream, self._spool, self._save = upstream, spool, save
+        self._subscriptions: set[Subscription] = set()
+        self._stream: Stream | None = None
+        self._snapshot = Snapshot("", 0)  # A recent one, once there is a stream.
+        self._paused: Bookmark | None = None
+        self._saved: Bookmark | None = None
+        self._wanted: set[int] = set()
+        self._recent: list[Transaction] = []  # Streamed, yet perhaps not visible: a new copy needs them.
+        self._settled: set[tuple[int, str]] = set()  # Leaves, by membership, whose writers are all streamed.
+        self._publishing, self._opening, self._acknowledging = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._untidy = True  # The server may hold a slot or a publication of ours.
+
+    async def check(self, connection: Connection, oids: list[int]) -> Sources:
+        """Raises Obstacle unless these tables could be followed."""
+        await check_server(connection, self.options)
+        sources = await read_sources(connection, oids, self.options.publication)
+        await check_tables(connection, sources, self.options)
+        return sources
+
+    async def subscribe(self, connection: Connection, sources: Sources, report: Report) -> tuple[Subscription, Sources]:
+        """What a snapshot taken after this does not see will be in the backlog, if the sources stay as returned."""
+        subscription = self._claim(sources)
+        try:
+            if not self.options.given_publication:
+                async with self._publishing:
+                    await publication.publish(connection, sources, self.options)
+            sources = await read_sources(connection, sources, self.options.publication)
+            await check_tables(connection, sources, self.options)
+            await patiently(self._open(), report)
+            subscription.flowing = True
+            subscription.backlog = [each for each in self._recent if _concerns(each, subscription)]
+            members = {(leaf.oid, leaf.membership) for leaf in leaves_of(sources) if leaf.oid in subscription.oids}
+            if not members <= self._settled:
+                await patiently(outlast_writers(connection), report)
+            if not subscription.flowing:
+                raise PgError(SqlState.CONNECTION_FAILURE, subscription.loss, hint="Try again.")
+            self._settled |= members
+        except BaseException:
+            self.cancel(subscription)
+            raise
+        return subscription, sources
+
+    def take_up(self, bookmark: Bookmark, copies: dict[str, Sources]) -> dict[str, Subscription]:
+        """Subscriptions for the copies of an earlier run. They are lost unless `attend` can resume its slot."""
+        subscriptions = {name: self._claim(sources) for name, sources in copies.items()}
+        for name, subscription in subscriptions.items():
+            subscription.flowing, subscription.saved_as = True, name
+        self._paused, self.persistent = bookmark if copies else None, True
+        return subscriptions
+
+    def cancel(self, subscription: Subscription) -> None:
+        subscription.flowing, subscription.backlog = False, []
+        self._subscriptions.discard(subscription)
+        self._wanted.intersection_update(oid for each in self._subscriptions for oid in each.oids)
+        self._settled = {member for member in self._settled if member[0] in self._wanted}
+
+    async def run(self) -> None:
+        """Until cancelled. Unpublishing can wait for a lock, which must not delay the watch on the slot."""
+
+        async def repeat(work: Callable[[], Awaitable[None]]) -> None:
+            while True:
+                try:
+                    await work()
+                except PgError as error:
+                    log.debug("will try again: %s", error)
+                except Exception:
+                    log.exception("could not look after the change stream")
+                await asyncio.sleep(_TICK_SECONDS)
+
+        await asyncio.gather(repeat(self.attend), repeat(self.tidy))
+
+    async def attend(self) -> None:
+        """Resume a stream that was cut, check that it does no harm, and let the server discard what it has sent."""
+        if self._paused:
+            async with self._opening:
+                await self._resume()
+        async with self._acknowledging:
+            if (stream := self._stream) is None:
+                return
+            self._snapshot = (await self.gate.read()).snapshot
+            self._recent = [each for each in self._recent if not self._snapshot.sees(each.xid)]
+            try:
+                await self._check_harmless()
+            except Obstacle as obstacle:
+                stream.close(PgError(obstacle.sqlstate, obstacle.reason))
+            if stream is self._stream:
+                stream.acknowledge(await self._releasable(stream))
+
+    async def tidy(self) -> None:
+        """Remove from the server what no cache needs."""
+        name = self.options.name
+        if not self._untidy:
+            return
+        if not (self._subscriptions or self._opening.locked()):
+            self._give_up("no cache needs it")
+        if not (self._stream or self._paused or self._opening.locked()):
+            async with self._opening, self.gate.connection.held() as connection:
+                await drop_slot(connection, name)
+        async with self._publishing:
+            if not self._subscriptions:
+                async with self._upstream.connection() as (connection, _):
+                    await publication.drop_publication(connection, name)
+                self._untidy = bool(self._subscriptions or self._stream)
+                return
+            async with self.gate.connection.held() as connection:
+                tables = await publication.surplus(connection, name, self._wanted)
+            for table in tables:
+                async with self._upstream.connection() as (connection, _):
+                    await publication.unpublish(connection, name, table)
+
+    async def close(self) -> bool:
+        """Whether the slot stays, for a warm restart. Otherwise nothing does."""
+        with suppress(PgError):
+            await self.attend()
+        if stays := self.persistent and any(each.saved_as for each in self._subscriptions):
+            self._hang_up()
+        else:
+            self._subscriptions.clear()
+            await self.tidy()
+        return stays
+
+    def _claim(self, sources: Sources) -> Subscription:
+        subscription = Subscription(frozenset(leaf.oid for leaf in leaves_of(sources)))
+        self._subscriptions.add(subscription)
+        self._wanted |= subscription.oids
+        self._untidy = True
+        return subscription
+
+    async def _open(self) -> None:
+        async with self._opening:
+            await self._resume()
+            if self._stream:
+                return
+            async with self.gate.connection.held() as connection:
+                await drop_slot(connection, self.options.name)
+                self.persistent = await should_persist(connection, self.options)
+
+            async def create_slot(stream: Stream) -> tuple[Lsn, Lsn]:
+                creation = asyncio.ensure_future(stream.create_slot(persistent=self.persistent))
+                try:
+                    while not (await asyncio.wait([creation], timeout=_TICK_SECONDS))[0]:
+                        await self._check_harmless()
+                    return creation.result(), creation.result()
+                finally:
+                    creation.cancel()
+                    await asyncio.gather(creation, return_exceptions=True)
+
+            await self._start(create_slot)
+
+    async def _resume(self) -> None:
+        if (paused := self._paused) is None:
+            return
+
+        async def from_bookmark(_: Stream) -> tuple[Lsn, Lsn]:
+            return Lsn(paused.position), Lsn(paused.acknowledged)
+
+        if reason := await self._why_not_resume(paused):
+            self._give_up(reason)
+        else:
+            await self._start(from_bookmark)
+
+    async def _why_not_resume(self, paused: Bookmark) -> str | None:
+        reading = await self.gate.read()
+        if reading.snapshot.server_start != paused.server_start or reading.flushed < paused.position:
+            return "the server has restarted"
+        async with self.gate.connection.held() as connection:
+            slot = await released_slot(connection, self.options.name)
+            if not await should_persist(connection, self.options):
+                return "its slot is to be temporary"
+            try:
+                await check_server(connection, self.options)
+            except Obstacle as obstacle:
+                return obstacle.reason
+        is_whole = slot and not slot.lost and slot.confirmed <= paused.acknowledged
+        return None if is_whole else "its slot has not kept every change"
+
+    async def _start(self, find_start: Callable[[Stream], Awaitable[tuple[Lsn, Lsn]]]) -> None:
+        stream = await Stream.connect(self._upstream, self.options, self._spool)
+        try:
+            start = await find_start(stream)
+            self._snapshot = (await self.gate.read()).snapshot
+            stream.wanted, stream.on_commit = self._wanted, self._on_commit
+            stream.widen = lambda xid: self._snapshot.widen(xid)
+            await stream.start(*start)
+        except BaseException:
+            stream.close(PgError(SqlState.CONNECTION_FAILURE, "it did not start"))
+            raise
+        stream.on_end = self._on_end
+        self._stream, self.barrier, self._paused = stream, Barrier(self.gate, stream), None
+        kind = "persistent" if self.persistent else "temporary"
+        log.info('following commits from %s, on the %s slot "%s"', stream.position, kind, self.options.name)
+
+    async def _check_harmless(self) -> None:
+        async with self.gate.connection.held() as connection:
+            check_standby_names(await connection.fetchval("SHOW synchronous_standby_names"), self.options)
+            slot = await read_slot(connection, self.options.name)
+        if slot and slot.retained > self.options.max_slot_lag:
+            raise Obstacle(
+                f"The replication slot held {slot.retained >> 20} MB of WAL, more than --max-slot-lag.",
+                "End long transactions, or raise the setting.",
+            )
+
+    async def _releasable(self, stream: Stream) -> Lsn:
+        """A persistent slot keeps what the copies on disk lack. The bookmark is saved before the slot moves."""
+        if not self.persistent:
+            return stream.position
+        needs = {
+            each.saved_as: each.backlog[0].resume_at if each.backlog else stream.position
+            for each in self._subscriptions
+            if each.saved_as
+        }
+        position = max(min(needs.values(), default=stream.position), stream.acknowledged)
+        copies = tuple(sorted(name for name, needed in needs.items() if needed >= position))
+        if (bookmark := Bookmark(self._snapshot.server_start, position, position, copies)) != self._saved:
+            await self._save(bookmark)
+            self._saved = bookmark
+        return position
+
+    def _on_commit(self, transaction: Transaction) -> None:
+        if self.barrier:
+            self.barrier.note_commit(transaction.xid)
+        if transaction.changes:
+            self._recent.append(transaction)
+            for subscription in list(self._subscriptions):
+                if subscription.flowing and _concerns(transaction, subscription):
+                    (subscription.on_commit or subscription.backlog.append)(transaction)
+
+    def _hang_up(self) -> None:
+        """At once: a server that is shutting down waits for its streams."""
+        if self._stream:
+            self._stream.close(PgError(SqlState.CONNECTION_FAILURE, "the connection was closed"))
+
+    def _on_end(self, error: PgError) -> None:
+        stream, self._stream, self.barrier = self._stream, None, None
+        if not (stream and self.persistent and error.sqlstate in _CUT):
+            self._give_up(error.message)
+            return
+        self._paused = Bookmark(self._snapshot.server_start, stream.position, stream.acknowledged)
+        for subscription in list(self._subscriptions):
+            if not subscription.saved_as:  # It may hold asynchronous commits that a crash has undone.
+                subscription.lose(f"the change stream was cut: {error.message}")
+
+    def _give_up(self, reason: str) -> None:
+        if self._stream:
+            self._stream.close(PgError(SqlState.OBJECT_NOT_IN_PREREQUISITE_STATE, reason))
+        self._paused, self._recent, self._settled = None, [], set()
+        for subscription in list(self._subscriptions):
+            subscription.lose(f"the change stream ended: {reason}")
+
+
+def _concerns(transaction: Transaction, subscription: Subscription) -> bool:
+    return any(relation.oid in subscription.oids for relation in transaction.relations)

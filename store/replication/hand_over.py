@@ -1,0 +1,39 @@
+"""The waits between publishing a table and copying it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from catalog.introspect import Connection
+from pgwire.errors import PgError, notice
+
+Report = Callable[[PgError], None]
+
+WAITING = notice(
+    "waiting for open transactions to end",
+    detail="What they wrote before the tables were published will not be streamed, so it must be copied.",
+    hint="Those in pg_stat_activity with a backend_xid, in any database, and those in pg_prepared_xacts.",
+)
+RESUMED = notice("those transactions have ended")
+
+_QUIET_SECONDS = 1
+_LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.005, 0.5
+
+
+async def outlast_writers(connection: Connection) -> None:
+    """By xmin: a snapshot's list of running transactions omits those at or past its xmax."""
+    xid, pause = await connection.fetchval("SELECT pg_current_xact_id()::text::int8"), _LEAST_POLL_SECONDS
+    while await connection.fetchval("SELECT pg_snapshot_xmin(pg_current_snapshot())::text::int8") <= xid:
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _MOST_POLL_SECONDS)
+
+
+async def patiently(wait: Awaitable[None], report: Report) -> None:
+    """Says what it is waiting for, if that takes a while."""
+    loop = asyncio.get_running_loop()
+    announcement = loop.call_later(_QUIET_SECONDS, report, WAITING)
+    try:
+        await wait
+    finally:
+        announcement.cancel()
+    if loop.time() >= announcement.when():
+        report(RESUMED)

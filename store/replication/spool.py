@@ -1,0 +1,85 @@
+"""Transactions on their way from the stream to the caches. They wait on disk, so any size is safe."""
+
+import os
+import struct
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pgwire.pgoutput import Lsn, Relation
+
+_LENGTH = struct.Struct("!I")
+_EXTENT_BYTES = 1 << 20
+_SEGMENT_BYTES = 64 << 20
+
+
+class _Segment:
+    """A file with no name, which goes when the last transaction in it does."""
+
+    def __init__(self, directory: Path) -> None:
+        self.descriptor, path = tempfile.mkstemp(prefix="pgwide-spool-", dir=directory)
+        weakref.finalize(self, os.close, self.descriptor)
+        os.unlink(path)
+        self.size = 0
+
+
+_Extent = tuple[_Segment, int, int]  # With an offset and a length. It holds whole messages.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Transaction:
+    xid: int
+    resume_at: Lsn  # A stream that starts here sends it again.
+    relations: tuple[Relation, ...]  # Each way in which it laid out a table's rows.
+    changes: int
+    size: int
+    extents: tuple[_Extent, ...]
+
+    def messages(self) -> Iterator[bytes]:
+        for segment, offset, length in self.extents:
+            data, at = os.pread(segment.descriptor, length, offset), 0
+            while at < length:
+                start = at + _LENGTH.size
+                at = start + _LENGTH.unpack_from(data, at)[0]
+                yield data[start:at]
+
+
+class Spool:
+    """Takes one transaction at a time. Raises OSError if the disk is full."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._segment: _Segment | None = None
+        self._buffer = bytearray()
+        self._extents: list[_Extent] = []
+        self._relations: dict[int, Relation] = {}  # By id(): hashing one for each row would be slow.
+        self._changes = 0
+
+    def add(self, message: bytes, relations: list[Relation]) -> None:
+        self._buffer += _LENGTH.pack(len(message)) + message
+        self._changes += 1
+        for relation in relations:
+            self._relations[id(relation)] = relation
+        if len(self._buffer) >= _EXTENT_BYTES:
+            self._write()
+
+    def commit(self, xid: int, resume_at: Lsn) -> Transaction:
+        if self._buffer:
+            self._write()
+        size = sum(length for _, _, length in self._extents)
+        transaction = Transaction(
+            xid, resume_at, tuple(self._relations.values()), self._changes, size, tuple(self._extents)
+        )
+        self._extents, self._relations, self._changes = [], {}, 0
+        return transaction
+
+    def _write(self) -> None:
+        if self._segment is None or self._segment.size >= _SEGMENT_BYTES:
+            self._segment = _Segment(self._directory)
+        segment = self._segment
+        self._extents.append((segment, segment.size, len(self._buffer)))
+        segment.size += len(self._buffer)
+        while self._buffer:
+            del self._buffer[: os.write(segment.descriptor, self._buffer)]

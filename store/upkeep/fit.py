@@ -1,0 +1,57 @@
+"""Whether new values fit a layout. Most that do not only move a bound or lengthen a dictionary."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from store.dialect import type_sql
+from store.dictionary import MAX_VALUE_LENGTH, MAX_VALUES, Dictionary
+from store.forms import Profile, widened
+from store.layout import Layout
+from store.upkeep.changes import Row, texts
+
+
+def fitted(layout: Layout, table: int, columns: Mapping[str, Row]) -> Layout:
+    """The same layout if these values of the table's fit it. A dictionary that would be too large is left out."""
+    mirror = layout.mirrors[table]
+    values = {name: texts(set(cells)) for name, cells in columns.items()}
+    profiles = {**mirror.profiles, **{name: widened(mirror.stored[name].form, each) for name, each in values.items()}}
+    dictionaries = dict(layout.dictionaries)
+    for column, dictionary in layout.dictionaries.items():
+        if layout.mirror(column.relation) is mirror and (new := set(values.get(column.name, ())) - dictionary.known):
+            if len(dictionary.values) + len(new) > 2 * MAX_VALUES or max(map(len, new)) > MAX_VALUE_LENGTH:
+                del dictionaries[column]
+            else:
+                dictionaries[column] = Dictionary(dictionary.type_name, (*dictionary.values, *sorted(new)))
+    if profiles == mirror.profiles and dictionaries == layout.dictionaries:
+        return layout
+    mirrors = {**layout.mirrors, table: replace(mirror, profiles=profiles)}
+    return replace(layout, mirrors=mirrors, dictionaries=dictionaries)
+
+
+def differing_columns(old: Layout, new: Layout, table: int) -> set[str]:
+    before, after = old.mirrors[table], new.mirrors[table]
+    coded = {column.name for column, each in old.dictionaries.items() if new.dictionaries.get(column) is not each}
+    return coded | {name for name, profile in before.profiles.items() if profile != after.profiles[name]}
+
+
+def same_storage(old: Layout, new: Layout) -> bool:
+    """Whether the tables that hold one can hold the other as they are."""
+    return (
+        old.dictionaries.keys() == new.dictionaries.keys()
+        and [term is None for term in old.conditions] == [term is None for term in new.conditions]
+        and all(
+            storage(profile) == storage(new.mirrors[oid].profiles[name])
+            for oid, mirror in old.mirrors.items()
+            for name, profile in mirror.profiles.items()
+        )
+    )
+
+
+def storage(profile: Profile) -> tuple[str, bool]:
+    return type_sql(profile.form), profile.scale_varies
+
+
+def may_reach_old_facts(layout: Layout, role: int, *, only_new: bool) -> bool:
+    """A new row under a unique key joins no old fact, unless some were waiting for it."""
+    table, link = layout.shape.roles[role].table, layout.shape.roles[role].link
+    return not (only_new and table.is_unique({own.name for _, own in link}) and not layout.census[role].orphans)

@@ -1,0 +1,244 @@
+"""A copy that follows the stream. Statements fold its backlog in, and now and then it is merged."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from catalog.definitions import Definition
+from catalog.sources import Sources, leaves_of
+from pgwire.errors import PgError, SqlState
+from store.copy import Copy
+from store.engine import Engine, EngineError, Session
+from store.gate import Reading, Watch
+from store.manifest import save_manifest
+from store.replication.feed import Feed, Subscription
+from store.replication.spool import Transaction
+from store.snapshot import Snapshot
+from store.upkeep import fold, recluster
+from store.upkeep.changes import Decoder
+from store.upkeep.fold import Overlay
+from store.upkeep.merge import Outgrown, merge
+from store.upkeep.reshape import reshape
+from store.view import View
+
+log = logging.getLogger(__name__)
+
+_MERGE_SECONDS = 2  # A merge costs much the same for one row as for thousands.
+_VIEW_GRACE_SECONDS = 0.25
+_RETRY_SECONDS = 0.25
+
+
+class Follower:
+    """No view may be older than `floor`: the snapshot that the copy has reached, or is being merged up to."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        copy: Copy,
+        sources: Sources,
+        subscription: Subscription,
+        feed: Feed,
+        engine: Engine,
+    ) -> None:
+        self.copy, self.floor = copy, copy.snapshot
+        self.watch = Watch(copy.layout.blueprint.catalog, sources, subscription.lose)
+        self.subscription = subscription
+        self.on_lost: Callable[[str], None] = lambda _: None
+        self.awaited_since: float | None = None  # When a statement began to wait for the next merge.
+        self._definition, self._feed, self._engine = definition, feed, engine
+        self._decoder = Decoder(copy.layout, sources)
+        self._relations = {leaf.oid: leaf.relation for leaf in leaves_of(sources)}
+        self._overlay = Overlay(copy.layout)
+        self._views: set[View] = set()
+        self._reshaping = False
+        self._unmerged_changes = 0
+        self._writing = asyncio.Lock()
+        self._pending, self._urgent, self._merged = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._log: str | None = None  # While the table is being sorted.
+        self._sorting: asyncio.Task[None] | None = None
+
+        self._task = asyncio.create_task(self._run())
+        feed.gate.watches.add(self.watch)
+        backlog, subscription.backlog = subscription.backlog, []
+        subscription.on_commit, subscription.on_lost = self._take, self._on_lost
+        for transaction in backlog:
+            self._take(transaction)
+
+    @property
+    def is_lost(self) -> bool:
+        return not self.subscription.flowing
+
+    @property
+    def is_connected(self) -> bool:
+        return self._feed.barrier is not None
+
+    def close(self) -> None:
+        self._stop()
+        self._feed.cancel(self.subscription)
+
+    def is_proven(self, reading: Reading | None, snapshot: Snapshot) -> bool:
+        """Whether a barrier's reading shows that the backlog has all that the snapshot sees, and no DDL has struck."""
+        return bool(reading and not self.is_lost and self.watch in reading.intact and reading.snapshot.covers(snapshot))
+
+    def view(self, snapshot: Snapshot) -> View:
+        """The snapshot must be proven, and cover `floor`."""
+        seen = self._seen_by(snapshot) if self._unmerged_changes <= fold.MAX_CHANGES else []
+        if seen and not self._reshaping and sum(each.size for each in seen) <= fold.MAX_BYTES:
+            self._overlay = self._overlay.up_to(seen, self._decoder)
+            view = View(self._engine, self.copy, snapshot, self._overlay)
+        else:
+            view = View(self._engine, self.copy, snapshot, usable=self._is_merged(snapshot))
+        self._views.add(view)
+        view.closed.add_done_callback(lambda _: self._views.discard(view))
+        return view
+
+    def is_unchanged(self, earlier: Snapshot, later: Snapshot) -> bool:
+        return earlier.covers(self.floor) and all(earlier.sees(each.xid) for each in self._seen_by(later))
+
+    async def settle(self, snapshot: Snapshot) -> None:
+        """Until all that a proven snapshot sees has been merged, or the copy is lost."""
+        while not (self.is_lost or self._is_merged(snapshot)):
+            self.awaited_since = self.awaited_since or time.monotonic()
+            self._urgent.set()
+            await self._merged.wait()
+
+    async def catch_up(self) -> None:
+        """Until every commit so far has been merged. Raises PgError if the stream is down."""
+        for _ in range(2):  # The first round may have begun before this call.
+            reading = await self._prove()
+        await self.settle(reading.snapshot)
+        while not (self.is_lost or self.subscription.saved_as):
+            await self._merged.wait()
+
+    def _is_merged(self, snapshot: Snapshot) -> bool:
+        return not self._reshaping and not any(snapshot.sees(each.xid) for each in self.subscription.backlog)
+
+    def _seen_by(self, snapshot: Snapshot) -> list[Transaction]:
+        return [each for each in self.subscription.backlog if snapshot.sees(each.xid)]
+
+    def _take(self, transaction: Transaction) -> None:
+        """By transaction id, never by position: a commit can be streamed long before it is visible."""
+        if self.copy.snapshot.sees(transaction.xid):
+            return
+        if any(self._relations.get(relation.oid, relation) != relation for relation in transaction.relations):
+            self.subscription.lose("its tables were altered")
+            return
+        self.subscription.backlog.append(transaction)
+        self._unmerged_changes += transaction.changes
+        self._pending.set()
+        if self._unmerged_changes > fold.MAX_CHANGES / 2:
+            self._urgent.set()
+
+    async def _prove(self) -> Reading:
+        while (barrier := self._feed.barrier) and not self.is_lost:
+            if self.is_proven(reading := await barrier.round(), self.floor):
+                return reading
+            if self.watch in reading.intact:
+                self.subscription.lose("the server has lost commits that the cache holds")
+        raise PgError(SqlState.CONNECTION_FAILURE, self.subscription.loss or "the change stream is down")
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                self._urgent.clear()
+                try:
+                    reading = await self._prove()
+                except PgError:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+                async with self._writing:
+                    await self._merge(reading.snapshot)
+                if recluster.is_due(self.copy) and not self._sorting:
+                    self._sorting = asyncio.create_task(self._recluster())
+                await self._pending.wait()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._urgent.wait(), _MERGE_SECONDS)
+        except Exception as error:
+            if not isinstance(error, EngineError | PgError):
+                log.exception("upkeep failed")
+            self.subscription.lose(f"upkeep failed: {error}")
+
+    async def _merge(self, snapshot: Snapshot) -> None:
+        subscription = self.subscription
+        if transactions := self._seen_by(snapshot):
+            self.floor = snapshot
+            await self._outlast([view for view in self._views if not view.snapshot.covers(snapshot)])
+
+            def work(session: Session) -> Copy:
+                return replace(merge(session, self.copy, transactions, self._decoder, self._log), snapshot=snapshot)
+
+            try:
+                await self._write(work)
+            except Outgrown:
+                await self._reshape(transactions)
+                await self._write(work)
+            self._reshaping = False
+            subscription.backlog = [each for each in subscription.backlog if not snapshot.sees(each.xid)]
+        elif not subscription.saved_as:
+            await self._write(lambda _: self.copy)
+        subscription.saved_as = self.copy.layout.table
+        self._unmerged_changes = sum(each.changes for each in subscription.backlog)
+        if not subscription.backlog:
+            self._pending.clear()
+        self._overlay, self.awaited_since = Overlay(self.copy.layout), None
+        self._wake()
+
+    async def _reshape(self, transactions: list[Transaction]) -> None:
+        log.info('cache "%s" is being reshaped for new values', self._definition.name)
+        self._reshaping = True
+        if sorting := self._sorting:
+            sorting.cancel()
+            await asyncio.wait([sorting])
+            self._sorting = self._log = None
+        await self._outlast(list(self._views))
+        await self._engine.keep(partial(recluster.discard, self.copy.layout))
+        await self._write(lambda session: reshape(session, self.copy, transactions, self._decoder))
+
+    async def _recluster(self) -> None:
+        layout = self.copy.layout
+        try:
+            async with self._writing:
+                self._log = await self._engine.keep(partial(recluster.start_log, layout))
+            await self._engine.load(partial(recluster.sort, layout))
+            async with self._writing:
+                await self._write(lambda session: replace(self.copy, unsorted=recluster.swap(layout, session)))
+                self._sorting = self._log = None
+            log.info('cache "%s" is clustered again', self._definition.name)
+        except EngineError as error:
+            self.subscription.lose(f"upkeep failed: {error}")
+
+    async def _write(self, work: Callable[[Session], Copy]) -> None:
+        """The manifest commits with the rows, so after a crash the two agree."""
+
+        def run(session: Session) -> Copy:
+            save_manifest(session, self._definition, copy := work(session), self.watch.sources)
+            return copy
+
+        self.copy = await self._engine.keep(run)
+
+    async def _outlast(self, views: list[View]) -> None:
+        """A client can stall its statement, so views have a grace period. Their queries are never cut short."""
+        if views:
+            await asyncio.wait([view.closed for view in views], timeout=_VIEW_GRACE_SECONDS)
+        for view in views:
+            if not view.closed.done():
+                await view.revoke()
+
+    def _on_lost(self, reason: str) -> None:
+        self._stop()
+        self.on_lost(reason)
+
+    def _stop(self) -> None:
+        self.subscription.flowing = False
+        self._feed.gate.watches.discard(self.watch)
+        for task in filter(None, (self._task, self._sorting)):
+            task.cancel()
+        self._wake()
+
+    def _wake(self) -> None:
+        self._merged.set()
+        self._merged.clear()

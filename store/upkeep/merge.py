@@ -1,0 +1,154 @@
+"""Writing a batch of transactions into a copy, a few statements for any number of rows. It blocks.
+
+The mirrors take the changes. Then the wide table loses the rows of each affected fact, and gains them anew.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rewriter.wide_table import Census
+from store.copy import Copy
+from store.derive import count, count_repeated, count_unreferenced
+from store.dialect import from_text
+from store.engine import Session, registered
+from store.joins import Joins
+from store.layout import Layout
+from store.mirror import LEAF, Mirror, select_list
+from store.replication.spool import Transaction
+from store.upkeep.changes import Changes, Decoder, Row, Truncation
+from store.upkeep.fit import fitted, may_reach_old_facts, same_storage
+
+_ESTIMATE_DRIFT = 0.25
+
+
+class Outgrown(Exception):
+    """A value needs another type of column. The copy must be reshaped first."""
+
+
+def merge(session: Session, copy: Copy, transactions: Sequence[Transaction], decoder: Decoder, log: str | None) -> Copy:
+    """Call inside a transaction. The affected facts' identities are added to the table `log`, if there is one."""
+    layout = copy.layout
+    only_new: dict[int, bool] = {}  # For each table that changed.
+    for batch in decoder.batches(layout, transactions):
+        if isinstance(batch, Truncation):
+            table, is_new = batch.table, False
+            _stage_truncation(session, layout.mirrors[table], batch.leaf)
+        else:
+            table, is_new, columns = batch.mirror.table.oid, batch.only_new, batch.columns()
+            earlier, layout = layout, fitted(layout, table, columns)
+            if not same_storage(earlier, layout):
+                raise Outgrown
+            _stage(session, batch, columns)
+        _apply_staged(session, layout, layout.mirrors[table], only_new=is_new)
+        only_new[table] = only_new.get(table, True) and is_new
+    for column, dictionary in layout.dictionaries.items():
+        if dictionary is not copy.layout.dictionaries[column]:
+            session.execute(dictionary.definition)
+
+    removed = added = 0
+    affected = Joins(layout, {0: "(FROM affected WHERE present)"})
+    if (replaces_rows := _find_affected(session, layout, only_new)) is not None:
+        if replaces_rows:
+            removed = count(session, delete_sql(layout.table, "affected", layout.identity))
+        added = count(session, f"INSERT INTO {layout.table} {affected.wide_rows()}")
+        if log:
+            session.execute(f"INSERT INTO {log} SELECT {', '.join(layout.identity)} FROM affected")
+    census = _census(session, affected if replaces_rows is not None else None, layout, only_new)
+    for (name,) in session.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall():
+        session.execute(f"DROP TABLE temp.{name}")
+
+    rows = copy.rows + added - removed
+    if census != layout.census or abs(rows - layout.rows) > _ESTIMATE_DRIFT * layout.rows:
+        layout = replace(layout, census=census, rows=rows)
+    return replace(copy, layout=layout, rows=rows, unsorted=copy.unsorted + added)
+
+
+def delete_sql(table: str, keys: str, names: dict[str, str]) -> str:
+    """`names` gives the table's name for each column of `keys` that identifies a row."""
+    same = " AND ".join(f'{table}."{name}" = gone.{key}' for key, name in names.items())
+    return f"DELETE FROM {table} USING (SELECT DISTINCT {', '.join(names)} FROM {keys}) gone WHERE {same}"
+
+
+def _stage(session: Session, changes: Changes, columns: dict[str, Row]) -> None:
+    """`staged` has every identity that changed: with all the rows that it now has, or one that is not present."""
+    mirror, batch = changes.mirror, changes.to_arrow(columns)
+    conversions, source = mirror.conversions(), "batch"
+    for name in conversions:
+        if (flag := f"{name.removesuffix('_scale')}_unchanged") in batch.column_names:
+            conversions[name] = f"CASE WHEN batch.{flag} THEN old.{name} ELSE {conversions[name]} END"
+            keys = map(mirror.stored.__getitem__, mirror.key or ())
+            same = " AND ".join(f"old.{key.name} = {from_text(f'batch.{key.name}_origin', key.form)}" for key in keys)
+            source = f"batch LEFT JOIN {mirror.name} old ON {same}"
+    with registered(session, {"batch": batch}):
+        session.execute(f"CREATE OR REPLACE TEMP TABLE staged AS SELECT {select_list(conversions)} FROM {source}")
+    if mirror.is_bag:
+        session.execute(f"""
+            CREATE OR REPLACE TEMP TABLE staged AS
+            (({_old_rows(mirror)} UNION ALL FROM staged WHERE present)
+             EXCEPT ALL SELECT * REPLACE (TRUE AS present) FROM staged WHERE NOT present)
+            UNION ALL FROM staged WHERE NOT present""")
+
+
+def _stage_truncation(session: Session, mirror: Mirror, leaf: int) -> None:
+    where = f" WHERE {mirror.stored[LEAF.name].name} = {leaf}" if LEAF.name in mirror.stored else ""
+    gone = f"SELECT * REPLACE (FALSE AS present) FROM {mirror.name}{where}"
+    session.execute(f"CREATE OR REPLACE TEMP TABLE staged AS {gone}")
+
+
+def _apply_staged(session: Session, layout: Layout, mirror: Mirror, *, only_new: bool) -> None:
+    """Also notes the facts as they now are, and the dimension rows that differ, both as they were and are."""
+    names, new = {name: name for name in mirror.identity}, "FROM staged WHERE present"
+    if any(role.table == mirror.table for role in layout.shape.roles[1:]):
+        differing = f"{mirror.name}_differing"
+        session.execute(f"""
+            CREATE TEMP TABLE IF NOT EXISTS {differing} AS FROM staged LIMIT 0;
+            INSERT INTO {differing} WITH old AS MATERIALIZED ({_old_rows(mirror)})
+            (FROM old EXCEPT ALL {new}) UNION ALL ({new} EXCEPT ALL FROM old)""")
+    if mirror is layout.mirror(0):
+        session.execute(f"""
+            CREATE TEMP TABLE IF NOT EXISTS affected AS FROM staged LIMIT 0;
+            {delete_sql("affected", "staged", names)}; INSERT INTO affected FROM staged""")
+    if not only_new:
+        session.execute(delete_sql(mirror.name, "staged", names))
+    session.execute(f"INSERT INTO {mirror.name} {new}")
+
+
+def _old_rows(mirror: Mirror) -> str:
+    return f"FROM {mirror.name} SEMI JOIN staged USING ({', '.join(mirror.identity)})"
+
+
+def _find_affected(session: Session, layout: Layout, only_new: dict[int, bool]) -> bool | None:
+    """Completes the table `affected`. Says whether the wide table may have rows of those facts, if there are any."""
+    fact, reaching = layout.mirror(0), {}
+    for role in range(1, len(layout.shape.roles)):
+        oid, differing = layout.mirror(role).table.oid, f"{layout.mirror(role).name}_differing"
+        may_reach = oid in only_new and may_reach_old_facts(layout, role, only_new=only_new[oid])
+        if may_reach and count(session, f"SELECT count(*) FROM {differing}"):
+            reaching[role] = differing
+    if not reaching:
+        return not only_new[fact.table.oid] if fact.table.oid in only_new else None
+    session.execute(f"""
+        CREATE TEMP TABLE IF NOT EXISTS affected AS FROM {fact.name} LIMIT 0;
+        INSERT INTO affected FROM ({Joins(layout).reaching(reaching, fact.conversions())})
+        ANTI JOIN affected USING ({", ".join(fact.identity)})""")
+    return True
+
+
+def _census(session: Session, affected: Joins | None, layout: Layout, changed: dict[int, bool]) -> tuple[Census, ...]:
+    """Counts only where the count so far is zero."""
+    census, whole = list(layout.census), Joins(layout)
+    roles = [role for role in range(1, len(census)) if not census[role].orphans]
+    if affected and roles:
+        tests = (test(role) for role in roles for test in (affected.unmatched, affected.orphaned))
+        counts = ", ".join(f"count(*) FILTER ({test})" for test in tests)
+        (found,) = session.execute(f"SELECT {counts} FROM {affected.sql(range(len(census)))}").fetchall()
+        for role, unmatched, orphans in zip(roles, found[::2], found[1::2], strict=True):
+            census[role] = replace(census[role], unmatched=census[role].unmatched or unmatched, orphans=orphans)
+    for role in range(1, len(census)):
+        mirror, link = layout.mirror(role), {own.name for _, own in layout.shape.roles[role].link}
+        could_lie = mirror.table.is_unique(link) and (mirror.is_bag or not link.issuperset(mirror.key or ()))
+        if could_lie and mirror.table.oid in changed and not census[role].repeated:
+            census[role] = replace(census[role], repeated=count_repeated(session, whole, role))
+        if census[role].unreferenced == 0:
+            census[role] = replace(census[role], unreferenced=count_unreferenced(session, whole, role))
+    return tuple(census)

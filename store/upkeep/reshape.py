@@ -1,0 +1,56 @@
+"""Giving a copy the columns that coming values need, without reading PostgreSQL again. It blocks.
+
+A longer fraction, a NaN or a dictionary that has grown too large each make the mirror's column another
+type, or the wide table's. No statement may read the copy meanwhile.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from catalog.types import Kind
+from pgwire.errors import PgError, SqlState
+from rewriter.scalars import Stored
+from store.copy import Copy
+from store.derive import derive
+from store.dialect import to_text
+from store.engine import Session
+from store.loading import with_estimates
+from store.mirror import DIGEST, Mirror, select_list
+from store.replication.spool import Transaction
+from store.upkeep.changes import Changes, Decoder
+from store.upkeep.fit import fitted, storage
+
+
+def reshape(session: Session, copy: Copy, transactions: Sequence[Transaction], decoder: Decoder) -> Copy:
+    """The rows stay as they are: the transactions are only looked at."""
+    layout = copy.layout
+    for batch in decoder.batches(layout, transactions):
+        if isinstance(batch, Changes):
+            layout = fitted(layout, batch.mirror.table.oid, batch.columns())
+    for oid, mirror in layout.mirrors.items():
+        _convert(session, copy.layout.mirrors[oid], mirror)
+    mirrors = {oid: with_estimates(mirror, session) for oid, mirror in layout.mirrors.items()}
+    layout = derive(replace(layout, mirrors=mirrors), layout.dictionaries, session)
+    return replace(copy, layout=layout, rows=layout.rows, unsorted=0)
+
+
+def _convert(session: Session, old: Mirror, new: Mirror) -> None:
+    changed = [name for name, profile in old.profiles.items() if storage(profile) != storage(new.profiles[name])]
+    if any(old.stored[name].form.kind is Kind.FLOAT and name in (old.key or ()) for name in changed):
+        # The engine prints floats otherwise than the stream does, so changes would not find their rows.
+        raise PgError(SqlState.FEATURE_NOT_SUPPORTED, f"a key of {old.table.name} has an odd value")
+    if changed:
+        printed = {"present": "present"} | {each.name: _printed(each) for each in old.stored.values()}
+        kept = {DIGEST: DIGEST} if old.is_bag else {}
+        session.execute(
+            f"CREATE OR REPLACE TABLE {new.name} AS SELECT {select_list(new.conversions() | kept)} "
+            f"FROM (SELECT {select_list(printed | kept)} FROM {old.name}) batch"
+        )
+
+
+def _printed(column: Stored) -> str:
+    """As PostgreSQL prints it: a number with its own scale."""
+    text, scale = to_text(column.name, column.form), column.form.shown_scale
+    if not isinstance(scale, Stored) or not column.form.scale:
+        return text
+    return f"rtrim(left({text}, length({text}) - {column.form.scale} + {scale.name}), '.')"

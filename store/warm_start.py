@@ -1,0 +1,59 @@
+"""Taking up the copies of an earlier run, where its persistent slot has kept what they lack."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+
+from catalog.definitions import Definition
+from pgwire.errors import PgError
+from store.blueprint import draw
+from store.copy import Copy
+from store.engine import Engine
+from store.manifest import Manifest, read_manifests
+from store.replication.feed import Feed
+from store.upkeep import recluster
+from store.upkeep.follower import Follower
+from store.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+
+async def restore_followers(
+    definitions: Iterable[Definition], upstream: Upstream, engine: Engine, feed: Feed
+) -> dict[str, Follower]:
+    """By cache. Like any follower, none serves before the gate has compared its tables with the catalog."""
+    if (saved := await engine.load(read_manifests)) is None:
+        return {}
+    bookmark, manifests = saved
+    restored: dict[str, tuple[Definition, Manifest, Copy]] = {}
+    for definition in definitions:
+        for manifest in (each for each in manifests if each.describes(definition)):
+            if copy := await _restore(manifest, upstream, engine):
+                restored[manifest.table] = definition, manifest, copy
+                break
+    subscriptions = feed.take_up(bookmark, {table: each[1].sources for table, each in restored.items()})
+    followers = {
+        definition.name: Follower(definition, copy, manifest.sources, subscriptions[table], feed, engine)
+        for table, (definition, manifest, copy) in restored.items()
+    }
+    with suppress(PgError):  # The feed will try again.
+        await feed.attend()
+    for name, follower in followers.items():
+        outcome = f"must be built again: {follower.subscription.loss}" if follower.is_lost else "goes on from disk"
+        log.info('cache "%s" %s', name, outcome)
+    return followers
+
+
+async def _restore(manifest: Manifest, upstream: Upstream, engine: Engine) -> Copy | None:
+    try:
+        async with upstream.connection() as (connection, _), connection.transaction(isolation="repeatable_read"):
+            blueprint = await draw(connection, manifest.definition)
+        if {table.oid for table in blueprint.tables} != manifest.sources.keys():
+            return None
+        copy = await engine.load(partial(manifest.restore, blueprint.as_streamed(manifest.sources)))
+    except PgError:  # The rebuild will say why.
+        return None
+    if copy:
+        await engine.load(partial(recluster.discard, copy.layout))
+    return copy
