@@ -4,17 +4,17 @@ Exits with 1 on a wrong answer, a query that missed the cache, or too small a sp
 """
 
 import argparse
-import math
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import psycopg
 
 from bench import report, tuning
-from bench.comparison import compare, log
+from bench.comparison import compare
 from bench.loading import ForeignDataError
+from bench.options import at_least, setting
+from bench.progress import log
 from bench.ssb.workload import CLUSTER_BY, star_schema
 from proxy.demo.postgres import ServerError, ThrowawayServer
 
@@ -48,14 +48,14 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("--scale", type=_at_least(0.001, float), default=1, help="1, the default, has six million facts")
-    add("--runs", type=_at_least(1, int), default=5, help="timed runs of each query (default: %(default)s)")
+    add("--scale", type=at_least(0.001, float), default=1, help="1, the default, has six million facts")
+    add("--runs", type=at_least(1, int), default=5, help="timed runs of each query (default: %(default)s)")
     add("--min-speedup", type=float, default=25, help="to reach over PostgreSQL (default: %(default)s)")
     add("--cluster-by", metavar="COLUMNS", default=CLUSTER_BY, help="of the cache (default: %(default)s)")
     add(
         "--set",
         metavar="NAME=VALUE",
-        type=_setting,
+        type=setting,
         action="append",
         default=[],
         help="a session setting; giving any skips the search for PostgreSQL's fastest",
@@ -64,22 +64,6 @@ def _parser() -> argparse.ArgumentParser:
     server.add_argument("--keep", action="store_true", help="keep the loaded server running until Ctrl-C")
     server.add_argument("--postgres", metavar="URL", help="use this database, and load it if it is empty")
     return parser
-
-
-def _at_least(least: float, convert: Callable[[str], float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= (value := convert(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be a number of at least {least:g}")
-        return value
-
-    return number
-
-
-def _setting(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise argparse.ArgumentTypeError("must look like jit=off")
-    return name, value
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """One workload from start to finish: load, tune, build the cache, measure, report."""
 
 import platform
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -14,13 +13,9 @@ import psycopg
 from bench import loading, machine, report, tuning
 from bench.measure import Measurement, measure
 from bench.peers import Postgres, configure, connect, scalar
+from bench.progress import log
 from bench.workload import Workload
 from proxy.demo.process import ProxyProcess
-
-
-def log(message: str) -> None:
-    """Progress goes to stderr, so that stdout holds the report alone."""
-    print(f"{time.strftime('%X')} {message}", file=sys.stderr, flush=True)
 
 
 def compare(workload: Workload, url: str, runs: int, overrides: Mapping[str, str]) -> list[Measurement]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from duckdb import DuckDBPyConnection
 
-from bench.peers import Postgres, scalar, timed
+from bench.peers import Postgres, is_cached, last_route, timed
 from bench.workload import Query
 
 
@@ -41,8 +41,8 @@ def measure(
             query = measurement.query
             reference, embedded, proxied = (timed(peer, query.sql) for peer in (postgres, duck, proxy))
 
-            route = str(scalar(proxy, "SHOW pgwide.last_route"))
-            if not route.startswith("cache:"):
+            route = last_route(proxy)
+            if not is_cached(route):
                 measurement.faults.add(f"was not answered from a cache ({route})")
             for name, result in (("DuckDB", embedded), ("pgwide", proxied)):
                 if not query.same_answer(reference.rows, result.rows):

@@ -38,3 +38,11 @@ def timed(peer: Postgres | DuckDBPyConnection, sql: str) -> Timed:
 def scalar(peer: Postgres | DuckDBPyConnection, sql: str) -> object:
     [(value,)] = peer.execute(sql).fetchall()
     return value
+
+
+def last_route(proxy: Postgres) -> str:
+    return str(scalar(proxy, "SHOW pgwide.last_route"))
+
+
+def is_cached(route: str) -> bool:
+    return route.startswith("cache:")
