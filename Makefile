@@ -10,13 +10,14 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help demo test lint bench lock postgres
+.PHONY: help demo test lint bench soak lock postgres
 
 help:
 	@echo "make demo    load sample data, cache it, compare timings, and keep serving"
 	@echo "make test    run the tests against a throwaway PostgreSQL"
 	@echo "make lint    check style, types and the layering of imports"
 	@echo "make bench   run the Star Schema Benchmark (ARGS=--help lists its options)"
+	@echo "make soak    check 100,000 reads beside writers and faults (ARGS=--help lists its options)"
 	@echo "make lock    pin the dependencies of pyproject.toml (ARGS=--upgrade moves the pins)"
 
 demo: postgres
@@ -33,6 +34,9 @@ lint: $(INSTALLED)
 
 bench: postgres
 	@$(BIN)/python -m bench $(ARGS)
+
+soak: postgres
+	@$(BIN)/python -m bench.consistency $(ARGS)
 
 # One resolution for every platform and every supported Python.
 lock: | $(BIN)/pip

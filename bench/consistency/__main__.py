@@ -1,0 +1,44 @@
+"""Check reads through pgwide for staleness and tearing, beside concurrent writers and under faults.
+
+Exits with 1 on a stale or torn answer, an error, a cache that did not come back, or too few reads from a cache.
+"""
+
+import argparse
+import signal
+import sys
+
+from bench.consistency.rig import SLOTS
+from bench.consistency.run import failures, run, summary
+from bench.options import at_least
+from bench.progress import log
+from proxy.demo.postgres import ServerError
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        score = run(options.seed, options.slot, options.reads, options.rounds, log)
+    except ServerError as error:
+        log(f"FAILED: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    print(summary(score), flush=True)
+    for failure in (found := failures(score)):
+        log(f"FAILED: {failure}")
+    return 1 if found else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.consistency", description=__doc__)
+    add = parser.add_argument
+    add("--reads", type=at_least(1, int), default=100_000, help="to check, at least (default: %(default)s)")
+    add("--rounds", type=at_least(0, int), default=5, help="times to inject each fault (default: %(default)s)")
+    add("--slot", choices=SLOTS, default="persistent", help="the proxy's replication slot (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of the transactions, reads and faults (default: %(default)s)")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""The writers and readers, a thread each."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from random import Random
+
+from bench.consistency.checker import Checker
+from bench.consistency.endpoint import Endpoint, Session, Unreachable
+from bench.consistency.reads import READS, Read
+from bench.consistency.transactions import transact
+from bench.consistency.waiting import POLL_SECONDS, TIMEOUT_SECONDS, Abandoned
+from bench.peers import is_cached, last_route
+from bench.workload import Row
+
+# The tables are so small that auto mode would leave them to PostgreSQL, if it knew their true cost.
+AUTOMATIC = {"cpu_tuple_cost": "1000", "jit": "off", "max_parallel_workers_per_gather": "0"}
+_FORCED = AUTOMATIC | {"pgwide.mode": "force"}  # The proxy shares one session's estimate with the others.
+
+_WRITERS_PER_ENDPOINT = 2
+_READERS = 2
+_WEIGHTS = [1 if read.needs_quiet else 3 for read in READS]
+
+
+def checked_read(session: Session, read: Read, checker: Checker) -> tuple[list[Row], str]:
+    with session.connection() as connection:
+        floor = checker.acknowledged()
+        rows = connection.execute(read.sql).fetchall()
+        route = last_route(connection)
+    checker.check(read, rows, route, floor)
+    return rows, route
+
+
+class Clients:
+    """Readers are forced, so they wait for a cache. Writers never do, and so keep writing while one is rebuilt."""
+
+    def __init__(self, direct: Endpoint, proxied: Endpoint, checker: Checker, random: Random) -> None:
+        self._checker = checker
+        self._turn = threading.Condition()  # Guards the next three.
+        self._busy = 0
+        self._is_paused = self._is_over = False
+        self._sessions: list[Session] = []
+
+        steps = [
+            partial(self._write_then_read, self._session(endpoint, {}), self._session(proxied, AUTOMATIC))
+            for endpoint in (direct, proxied) * _WRITERS_PER_ENDPOINT
+        ]
+        steps += [partial(self._read, self._session(proxied, _FORCED)) for _ in range(_READERS)]
+        # Daemons, so that a proxy that hangs cannot keep the run from reporting it.
+        self._threads = [
+            threading.Thread(target=self._repeat, args=(step, Random(random.getrandbits(64))), daemon=True)
+            for step in steps
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        with self._turn:
+            self._is_over = True
+            self._turn.notify_all()
+            if not self._turn.wait_for(lambda: not self._busy, TIMEOUT_SECONDS):
+                raise Abandoned("a client never got its answer")
+        for session in self._sessions:
+            session.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No statement is under way and no transaction is open."""
+        with self._turn:
+            self._is_paused = True
+            if not self._turn.wait_for(lambda: not self._busy, TIMEOUT_SECONDS):
+                raise Abandoned("a client never got its answer")
+        yield
+        with self._turn:
+            self._is_paused = False
+            self._turn.notify_all()
+
+    def _session(self, endpoint: Endpoint, settings: dict[str, str]) -> Session:
+        self._sessions.append(Session(endpoint, settings))
+        return self._sessions[-1]
+
+    def _repeat(self, step: Callable[[Random], None], random: Random) -> None:
+        while True:
+            with self._turn:
+                self._turn.wait_for(lambda: self._is_over or not self._is_paused)
+                if self._is_over:
+                    return
+                self._busy += 1
+            try:
+                step(random)
+            except Exception:
+                self._checker.score.errors.append(f"a client failed: {traceback.format_exc()}")
+                return
+            finally:
+                with self._turn:
+                    self._busy -= 1
+                    self._turn.notify_all()
+
+    def _write_then_read(self, writing: Session, reading: Session, random: Random) -> None:
+        """A read right after a commit is the likeliest to be stale."""
+        with suppress(Unreachable), writing.connection() as connection:
+            transact(connection, random, self._checker)
+        self._read(reading, random)
+
+    def _read(self, session: Session, random: Random) -> None:
+        (read,) = random.choices(READS, _WEIGHTS)
+        with suppress(Unreachable):
+            _, route = checked_read(session, read, self._checker)
+            if is_cached(route) or read.needs_quiet:
+                return
+        time.sleep(POLL_SECONDS)  # Or an outage would spend the run's reads on checking PostgreSQL.

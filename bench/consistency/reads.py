@@ -1,0 +1,68 @@
+"""The caches, and the questions put to them. A new kind of cache needs a definition here, and a read it answers."""
+
+from dataclasses import dataclass
+
+from bench.consistency.books import BOOKS, REGIONS, TO_REGION, Journal
+
+CACHES = (
+    "CREATE CACHE sale_wide FOR TABLE sale",
+    "CREATE CACHE refund_wide FOR TABLE refund",
+)
+
+
+@dataclass(frozen=True)
+class Read:
+    """Each row starts with a book, its commits in `journal` (or 0), and an imbalance that must be zero.
+
+    The other columns count only when the answer is compared with PostgreSQL's.
+    """
+
+    name: str
+    journal: Journal
+    sql: str
+    rows: int | None = BOOKS  # None if it varies.
+    needs_quiet: bool = False  # A cache need answer it only while nobody writes.
+
+
+READS = (
+    Read("totals", Journal.SALE, "SELECT book, max(commits), sum(amount), count(*) FROM sale GROUP BY book"),
+    Read("fees", Journal.REFUND, "SELECT book, max(commits), sum(fee), count(*) FROM refund GROUP BY book"),
+    Read(
+        "regions",
+        Journal.SALE,
+        f"""SELECT sale.book, max(sale.commits), sum(amount), region_name, count(*), sum(sale_id)
+            FROM sale {TO_REGION} GROUP BY sale.book, region_name""",
+        rows=BOOKS * REGIONS,
+    ),
+    Read(
+        "cities",
+        Journal.CITY,
+        f"""SELECT city.book, max(city.commits), sum(amount), region_id, sum(city_id)
+            FROM sale {TO_REGION} GROUP BY city.book, region_id""",
+        rows=BOOKS * REGIONS,
+    ),
+    Read(
+        "credit",
+        Journal.SALE,
+        """SELECT sale.book, max(commits), sum(charged) - credit, customer_id, city_id, count(*)
+           FROM sale JOIN customer USING (customer_id) GROUP BY sale.book, customer_id, city_id, credit""",
+        rows=None,
+    ),
+    Read(
+        "two facts",
+        Journal.SALE,
+        f"""SELECT book, commits, recorded - coalesce(paid, 0), region_name, paid
+            FROM (SELECT sale.book, region_name, max(sale.commits) AS commits, sum(refunded) AS recorded
+                  FROM sale {TO_REGION} GROUP BY 1, 2) AS sales
+            LEFT JOIN (SELECT refund.book, region_name, sum(amount) AS paid
+                       FROM refund {TO_REGION} GROUP BY 1, 2) AS refunds USING (book, region_name)""",
+        rows=BOOKS * REGIONS,
+    ),
+    Read(
+        "uncached join",
+        Journal.SALE,
+        """SELECT book, max(sale.commits), max(sale.commits) - max(audit.commits)
+           FROM sale JOIN audit USING (book) GROUP BY book""",
+        needs_quiet=True,
+    ),
+)

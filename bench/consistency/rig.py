@@ -1,0 +1,116 @@
+"""A server, a proxy and their clients, and the steps from which faults are made. One thread drives it."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from bench.consistency import books
+from bench.consistency.checker import Checker
+from bench.consistency.clients import AUTOMATIC, Clients, checked_read
+from bench.consistency.endpoint import Endpoint, Session
+from bench.consistency.reads import CACHES, READS, Read
+from bench.consistency.waiting import POLL_SECONDS, TIMEOUT_SECONDS, Abandoned
+from bench.peers import connect, is_cached
+from proxy.demo.postgres import ThrowawayServer
+from proxy.demo.process import ProxyProcess
+
+SLOTS = ("temporary", "persistent")
+
+
+class Rig:
+    def __init__(self, stack: ExitStack, slot: str, random: Random) -> None:
+        """Start everything but the clients. `stack` ends it all."""
+        self.slot, self.random = slot, random
+        self.data_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgwide-")))
+        self.server = stack.enter_context(ThrowawayServer({"wal_level": "logical", "autovacuum_naptime": "5s"}))
+        with connect(self.server.url()) as postgres:
+            books.create(postgres)
+            self._checker = Checker(books.counts(postgres))
+        self.score = self._checker.score
+        self.proxy = stack.enter_context(ProxyProcess(self.server.url(), self.data_dir, "--slot", slot))
+
+        self._direct, self._proxied = Endpoint(self.server.url), Endpoint(self.proxy.url)
+        self.administrator = stack.enter_context(closing(Session(self._direct)))
+        # In auto mode, so that nothing it does asks for a cache to be brought back.
+        self._observer = stack.enter_context(closing(Session(self._proxied, AUTOMATIC)))
+        self.clients = Clients(self._direct, self._proxied, self._checker, random)
+
+    def create_caches(self) -> None:
+        with self._observer.connection() as connection:
+            for definition in CACHES:
+                connection.execute(definition)
+
+    @contextmanager
+    def proxy_down(self, *, killed: bool) -> Iterator[None]:
+        with self._proxied.outage():
+            if killed:
+                self.proxy.kill()
+            else:
+                self.proxy.stop()
+            yield
+            self.proxy.start()
+
+    @contextmanager
+    def server_down(self, mode: str, *, loses_commits: bool) -> Iterator[None]:
+        """The clients are at work as it stops."""
+        with ExitStack() as pause:
+            with self._direct.outage(), self._proxied.outage():
+                self.server.stop(mode)
+                pause.enter_context(self.clients.paused())
+                yield
+                self.server.start()
+            if loses_commits:
+                with self.administrator.connection() as postgres:
+                    self._checker.rebase(books.counts(postgres))
+
+    def wait_until(self, condition: Callable[[], object], what: str) -> None:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not condition():
+            if not self.score.is_clean:
+                raise Abandoned(f"stopped while waiting for {what}")
+            if time.monotonic() > deadline:
+                raise Abandoned(f"waited {TIMEOUT_SECONDS} seconds for {what}")
+            time.sleep(POLL_SECONDS)
+
+    def wait_for_commits(self, count: int) -> None:
+        self._wait_for_more(lambda: self.score.commits, count, "a commit")
+
+    def wait_for_reads(self, count: int) -> None:
+        self._wait_for_more(lambda: self.score.reads, count, "a read")
+
+    def wait_for_caches(self) -> None:
+        for read in READS:
+            if not read.needs_quiet:
+                self.wait_until(partial(self._is_served, read), f'a cache to answer "{read.name}"')
+
+    def compare_with_postgres(self) -> None:
+        """With the writers stopped, a cache must give every answer, and exactly."""
+        with self.clients.paused():
+            for read in READS:
+                self.wait_until(partial(self._is_served, read, compare=True), f'a cache to answer "{read.name}"')
+
+    def _wait_for_more(self, counter: Callable[[], int], count: int, what: str) -> None:
+        """The timeout bounds each step, so that `count` may be of any size."""
+
+        def reached(value: int) -> bool:
+            return counter() >= value
+
+        goal = counter() + count
+        while not reached(goal):
+            self.wait_until(partial(reached, counter() + 1), what)
+
+    def _is_served(self, read: Read, *, compare: bool = False) -> bool:
+        rows, route = checked_read(self._observer, read, self._checker)
+        if compare:
+            with self.administrator.connection() as postgres:
+                expected = Counter(postgres.execute(read.sql))
+            if (actual := Counter(rows)) != expected:
+                self.score.torn.append(
+                    f'"{read.name}" from {route} has {list(actual - expected)} for {list(expected - actual)}'
+                )
+        return is_cached(route)
