@@ -1,22 +1,32 @@
-"""Run the Star Schema Benchmark on PostgreSQL, on DuckDB and through pgwide.
+"""Run the Star Schema Benchmark on PostgreSQL, on DuckDB and through pgwide; then again beside writes.
 
-Exits with 1 on a wrong answer, a query that missed the cache, or too small a speed-up.
+Exits with 1 on a wrong answer or a missed goal.
 """
 
 import argparse
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 import psycopg
 
-from bench import report, tuning
+from bench import originals, tuning
 from bench.comparison import compare
 from bench.loading import ForeignDataError
 from bench.options import at_least, setting
+from bench.paced_load import LoadError
+from bench.peers import scalar
 from bench.progress import log
+from bench.report import Outcome
 from bench.ssb.workload import CLUSTER_BY, star_schema
+from bench.testbed import Testbed, set_up
+from bench.under_load import read_under_load
+from bench.upkeep import measure_upkeep
 from proxy.demo.postgres import ServerError, ThrowawayServer
+
+# Upkeep is last because its dead rows would slow PostgreSQL's side of any comparison after it.
+_PARTS = ("reads", "fact-writes", "dimension-writes", "upkeep")
 
 
 def main() -> int:
@@ -24,15 +34,18 @@ def main() -> int:
     workload = star_schema(options.scale, options.cluster_by)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
+    failures: list[str] = []
     with ExitStack() as stack:
         try:
             url = options.postgres
             if url is None:
                 url = stack.enter_context(ThrowawayServer(tuning.server_settings(workload))).url()
-            measurements = compare(workload, url, options.runs, dict(options.set))
-            failures = report.failures(measurements, options.min_speedup)
-        except (ServerError, ForeignDataError, psycopg.Error) as error:
-            failures = [str(error)]
+            with set_up(workload, url, dict(options.set)) as testbed:
+                for part, outcome in _run_parts(testbed, options):
+                    print(outcome.markdown, end="\n\n", flush=True)
+                    failures += [f"{part}: {failure}" for failure in outcome.failures]
+        except (ServerError, ForeignDataError, LoadError, psycopg.Error) as error:
+            failures.append(str(error))
         except KeyboardInterrupt:
             return 130
         for failure in failures:
@@ -45,12 +58,33 @@ def main() -> int:
     return 1 if failures else 0
 
 
+def _run_parts(testbed: Testbed, options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:
+    parts = options.only
+    if "reads" in parts:
+        yield "reads", compare(testbed, options.runs, options.min_speedup)
+    if set(parts) == {"reads"}:
+        return
+    if scalar(testbed.postgres, "SHOW wal_level") != "logical":
+        raise ServerError("the parts that write need wal_level=logical; set it, or use --only reads")
+
+    log("saving the rows that will be changed")
+    shares = originals.save(testbed.postgres, testbed.workload.writes, count=3)
+    if "fact-writes" in parts:
+        yield "fact-writes", read_under_load(testbed, shares[0], options.loaded_runs, with_dimensions=False)
+    if "dimension-writes" in parts:
+        yield "dimension-writes", read_under_load(testbed, shares[1], options.loaded_runs, with_dimensions=True)
+    if "upkeep" in parts:
+        yield "upkeep", measure_upkeep(testbed, shares[2])
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("--scale", type=at_least(0.001, float), default=1, help="1, the default, has six million facts")
     add("--runs", type=at_least(1, int), default=5, help="timed runs of each query (default: %(default)s)")
-    add("--min-speedup", type=float, default=25, help="to reach over PostgreSQL (default: %(default)s)")
+    add("--loaded-runs", type=at_least(1, int), default=15, help="likewise, beside writes (default: %(default)s)")
+    add("--only", metavar="PART", nargs="+", choices=_PARTS, default=_PARTS, help="some of: %(choices)s")
+    add("--min-speedup", type=float, default=25, help="over PostgreSQL, read-only (default: %(default)s)")
     add("--cluster-by", metavar="COLUMNS", default=CLUSTER_BY, help="of the cache (default: %(default)s)")
     add(
         "--set",

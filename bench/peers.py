@@ -40,6 +40,12 @@ def scalar(peer: Postgres | DuckDBPyConnection, sql: str) -> object:
     return value
 
 
+def integer(peer: Postgres, sql: str) -> int:
+    value = scalar(peer, sql)
+    assert isinstance(value, int)
+    return value
+
+
 def last_route(proxy: Postgres) -> str:
     return str(scalar(proxy, "SHOW pgwide.last_route"))
 

@@ -11,6 +11,14 @@ _HEADER = ("Query", "Rows", "PostgreSQL", "DuckDB", "pgwide", "pgwide, first", "
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """Of one part of the benchmark."""
+
+    markdown: str
+    failures: list[str]
+
+
+@dataclass(frozen=True)
 class Times:
     postgres: float
     duckdb: float
@@ -38,8 +46,7 @@ def markdown(title: str, measurements: Sequence[Measurement], facts: Mapping[str
         f"Milliseconds at the client, the median of {len(measurements[0].proxy)} interleaved warm runs.\n"
         '"First" is the first time that the proxy ever saw the query.'
     )
-    notes = "\n".join(f"- {name}: {value}" for name, value in facts.items())
-    return "\n\n".join([f"## {title}", method, _table(rows), notes])
+    return "\n\n".join([f"## {title}", method, table(_HEADER, rows), notes(facts)])
 
 
 def failures(measurements: Sequence[Measurement], min_speedup: float) -> list[str]:
@@ -50,11 +57,15 @@ def failures(measurements: Sequence[Measurement], min_speedup: float) -> list[st
     return found
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def notes(facts: Mapping[str, str]) -> str:
+    return "\n".join(f"- {name}: {value}" for name, value in facts.items())
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Padded, so that it reads in a terminal too. The first column is text; the rest are numbers."""
-    widths = [max(map(len, column)) for column in zip(_HEADER, *rows, strict=True)]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *(":".rjust(width, "-") for width in widths[1:])]
     return "\n".join(
         f"| {' | '.join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])} |"
-        for row in (_HEADER, rule, *rows)
+        for row in (header, rule, *rows)
     )

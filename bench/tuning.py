@@ -17,7 +17,8 @@ def server_settings(workload: Workload) -> dict[str, str]:
         "max_parallel_workers": str(machine.cores()),
         "max_wal_size": "16GB",
         "checkpoint_timeout": "1d",
-        "autovacuum": "off",  # The data never changes, and is vacuumed as it is loaded.
+        "autovacuum": "off",  # It would run during some timings and not others. Loading and undoing vacuum instead.
+        "wal_level": "logical",
     }
 
 

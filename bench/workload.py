@@ -30,11 +30,29 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Dimension:
+    name: str
+    key: str  # Numbered from 1, with no gaps.
+    attributes: str  # The columns that queries filter and group by.
+
+
+@dataclass(frozen=True)
+class Writes:
+    """Where the benchmarks that write may do so."""
+
+    fact: str
+    key: tuple[str, ...]  # The first column is an integer below a billion.
+    measure: str  # An integer column that queries add up.
+    dimensions: tuple[Dimension, ...]
+
+
+@dataclass(frozen=True)
 class Workload:
     title: str  # Identifies the data, scale included.
     tables: tuple[Table, ...]
     generate: Callable[[DuckDBPyConnection], None]  # Fills the empty tables, the same way every time.
     keys: tuple[str, ...]  # Constraints and indexes, for PostgreSQL, once the rows are in.
     queries: tuple[Query, ...]
+    writes: Writes
     create_cache: str
     megabytes: float  # Roughly, of the largest table in PostgreSQL.

@@ -5,7 +5,7 @@ from random import Random
 from bench.consistency import books
 from bench.consistency.books import BOOKS, REFUNDS, REGIONS, SALES, Journal
 from bench.consistency.checker import Checker
-from bench.peers import Postgres, scalar
+from bench.peers import Postgres, integer
 
 
 def transact(connection: Postgres, random: Random, checker: Checker) -> None:
@@ -17,7 +17,7 @@ def transact(connection: Postgres, random: Random, checker: Checker) -> None:
     connection.execute(
         f"BEGIN; SET LOCAL synchronous_commit = {random.choice(('on', 'off'))}; SELECT pg_advisory_xact_lock({book})"
     )
-    commits = int(str(scalar(connection, books.count_commit(journal, book))))
+    commits = integer(connection, books.count_commit(journal, book))
     for _ in range(random.randint(1, 3)):
         change = changes.within(journal)
         connection.execute(f"SAVEPOINT kept; {change}; RELEASE kept" if random.random() < 0.2 else change)

@@ -5,9 +5,20 @@ from functools import partial
 from bench.ssb.generate import generate
 from bench.ssb.queries import QUERIES
 from bench.ssb.schema import KEYS, TABLES
-from bench.workload import Workload
+from bench.workload import Dimension, Workload, Writes
 
 CLUSTER_BY = "s_region, d_year, c_region, p_mfgr"
+
+_WRITES = Writes(
+    fact="lineorder",
+    key=("lo_orderkey", "lo_linenumber"),
+    measure="lo_revenue",
+    dimensions=(
+        Dimension("customer", "c_custkey", "c_city, c_nation, c_region"),
+        Dimension("supplier", "s_suppkey", "s_city, s_nation, s_region"),
+        Dimension("part", "p_partkey", "p_mfgr, p_category, p_brand1"),
+    ),
+)
 
 
 def star_schema(scale: float, cluster_by: str = CLUSTER_BY) -> Workload:
@@ -18,6 +29,7 @@ def star_schema(scale: float, cluster_by: str = CLUSTER_BY) -> Workload:
         generate=partial(generate, scale=scale),
         keys=KEYS,
         queries=QUERIES,
+        writes=_WRITES,
         create_cache=f"CREATE CACHE lineorder_wide {clustering}FOR TABLE lineorder",
         megabytes=650 * scale,
     )

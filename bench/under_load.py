@@ -1,0 +1,103 @@
+"""The queries in the default mode, on PostgreSQL and through the proxy, while another process writes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from statistics import geometric_mean, median, quantiles
+
+from bench import report
+from bench.paced_load import RATE, PacedLoad, Written
+from bench.peers import is_cached, last_route, timed
+from bench.progress import log
+from bench.report import Outcome
+from bench.testbed import Testbed
+from bench.workload import Query
+
+_MIN_CACHE_SHARE = 0.95
+_MIN_SPEEDUP = 10
+_MIN_RATE = 0.98 * RATE  # Below it, the load was not the one that the goals are for.
+_HEADER = ("Query", "From the cache", "PostgreSQL", "pgwide", "× PostgreSQL")
+
+
+@dataclass
+class _Timings:
+    """In seconds, a run each. The proxy's include the reads that it passed through."""
+
+    query: Query
+    postgres: list[float] = field(default_factory=list)
+    proxy: list[float] = field(default_factory=list)
+    routes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Figures:
+    cache_share: float
+    postgres: float
+    proxy: float
+
+    @property
+    def speedup(self) -> float:
+        return self.postgres / self.proxy
+
+    def cells(self) -> tuple[str, ...]:
+        milliseconds = (f"{seconds * 1000:,.1f}" for seconds in (self.postgres, self.proxy))
+        return (f"{self.cache_share:.1%}", *milliseconds, f"{self.speedup:.1f}")
+
+
+def read_under_load(testbed: Testbed, places: range, runs: int, *, with_dimensions: bool) -> Outcome:
+    """Only the load without dimensions has goals."""
+    title = f"Beside {RATE} writes a second to facts{' and dimensions' if with_dimensions else ''}"
+    log(title)
+    with PacedLoad(testbed.url, testbed.workload.writes, places, with_dimensions=with_dimensions) as load:
+        _measure(testbed, runs=1)  # Warms both peers, and lets the writes build up to their usual backlog.
+        timings = _measure(testbed, runs)
+        written = load.stop()
+
+    failures = testbed.wrong_answers()
+    if not with_dimensions:
+        failures += _missed_goals(_figures(*timings), written)
+    return Outcome(_markdown(title, timings, written), failures)
+
+
+def _measure(testbed: Testbed, runs: int) -> list[_Timings]:
+    timings = [_Timings(query) for query in testbed.workload.queries]
+    for _ in range(runs):
+        for one in timings:
+            one.postgres.append(timed(testbed.postgres, one.query.sql).seconds)
+            one.proxy.append(timed(testbed.proxy, one.query.sql).seconds)
+            one.routes.append(last_route(testbed.proxy))
+    return timings
+
+
+def _figures(*timings: _Timings) -> _Figures:
+    routes = [route for one in timings for route in one.routes]
+    return _Figures(
+        cache_share=sum(map(is_cached, routes)) / len(routes),
+        postgres=geometric_mean(median(one.postgres) for one in timings),
+        proxy=geometric_mean(median(one.proxy) for one in timings),
+    )
+
+
+def _missed_goals(overall: _Figures, written: Written) -> list[str]:
+    found = []
+    if written.rate < _MIN_RATE:
+        found.append(f"the writer reached {written.rate:.0f} transactions a second, not {RATE}")
+    if overall.cache_share < _MIN_CACHE_SHARE:
+        found.append(f"{overall.cache_share:.1%} of the reads came from the cache, below {_MIN_CACHE_SHARE:.0%}")
+    if overall.speedup < _MIN_SPEEDUP:
+        found.append(f"the speed-up over PostgreSQL is {overall.speedup:.1f}, below {_MIN_SPEEDUP}")
+    return found
+
+
+def _markdown(title: str, timings: list[_Timings], written: Written) -> str:
+    rows = [(one.query.name, *_figures(one).cells()) for one in timings]
+    rows.append(("Geometric mean", *_figures(*timings).cells()))
+    proxied = [seconds for one in timings for seconds in one.proxy]
+    p95 = quantiles(proxied, n=20, method="inclusive")[-1]
+    misses = Counter(route for one in timings for route in one.routes if not is_cached(route))
+    facts = {
+        "Writes": f"{written.rate:.1f} transactions a second, for {written.seconds:.0f} s",
+        "pgwide's 95th percentile": f"{p95 * 1000:,.1f} ms, of {len(proxied)} reads",
+        "Passed through": ", ".join(f"`{route}` {count}" for route, count in misses.most_common()) or "none",
+    }
+    method = f"Milliseconds at the client, the median of {len(timings[0].proxy)} interleaved warm runs."
+    return "\n\n".join([f"## {title}", method, report.table(_HEADER, rows), report.notes(facts)])
