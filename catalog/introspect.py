@@ -11,7 +11,7 @@ import asyncpg
 
 from catalog.routines import Routine
 from catalog.tables import Column, ForeignKey, Table
-from catalog.types import BUILTIN, FIRST_USER_OID, Collation, Kind, Type
+from catalog.types import BUILTIN, FIRST_NORMAL_OID, FIRST_USER_OID, Collation, Kind, Type
 
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 Names: TypeAlias = tuple[str, ...]
@@ -100,7 +100,7 @@ WITH named(name, procedure, is_operator, user_defined) AS (
     UNION ALL
     SELECT ('cast to ' || typname)::name, castfunc, false, true FROM pg_cast c JOIN pg_type t ON t.oid = casttarget
     JOIN pg_proc p ON p.oid = castfunc
-    WHERE c.oid >= {FIRST_USER_OID} AND provolatile <> 'i' AND (typname = ANY($4::name[]) OR castcontext = 'i')
+    WHERE c.oid >= {FIRST_NORMAL_OID} AND provolatile <> 'i' AND (typname = ANY($4::name[]) OR castcontext = 'i')
 ), described AS (
     SELECT *, bool_or(prokind = 'a') OVER (PARTITION BY name) AS aggregate,
            EXISTS (SELECT FROM pg_type t WHERE t.oid = ANY(proargtypes::oid[]) AND t.oid >= {FIRST_USER_OID}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 FIRST_USER_OID = 10_000  # Lower OIDs are assigned by PostgreSQL's own source code.
+FIRST_NORMAL_OID = 16_384  # Those in between are assigned by its build and by initdb: to every cast, for one.
 
 
 class Kind(Enum):

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from catalog.introspect import Connection, read_tables
 from catalog.sources import Sources, leaves_of, read_sources
 from catalog.tables import Catalog
-from catalog.types import FIRST_USER_OID
+from catalog.types import FIRST_NORMAL_OID
 from pgwire.pgoutput import Lsn
 from store.replication.options import Options
 from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.upstream import Upstream
 
-_FIRST_NORMAL_OID = 16_384  # Lower ones were assigned by initdb.
 _PUBLICATION = "(SELECT oid FROM pg_publication WHERE pubname = $4)"
 _WATCHED = (
     "pg_class WHERE oid = ANY($2)",
@@ -29,9 +28,9 @@ _WATCHED = (
     "pg_attribute WHERE attrelid = ANY(ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY($3))) AND attnum > 0",
     "pg_publication WHERE pubname = $4",
     f"pg_publication_rel WHERE prpubid = {_PUBLICATION}",
-    f"pg_collation WHERE oid >= {_FIRST_NORMAL_OID}",
     # What the names in a statement may mean.
-    *(f"{catalog} WHERE oid >= {FIRST_USER_OID}" for catalog in ("pg_namespace", "pg_proc", "pg_operator", "pg_cast")),
+    "pg_namespace",
+    *(f"pg_{kind} WHERE oid >= {FIRST_NORMAL_OID}" for kind in ("proc", "operator", "cast", "collation")),
 )
 _WATCHED_FROM_15 = (f"pg_publication_namespace WHERE pnpubid = {_PUBLICATION}",)
 _PLANNING = {"plan_cache_mode": "force_generic_plan", "random_page_cost": "1", "max_parallel_workers_per_gather": "0"}
