@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tests.random_world.caches import Cache, random_cache
 from tests.random_world.dice import Dice
+from tests.random_world.model import Schema
 from tests.random_world.queries import Query, random_query
 from tests.random_world.rows import fill
 from tests.random_world.schemas import random_schema
@@ -14,6 +15,7 @@ FLAW_CHANCES = {0: 2, 0.1: 4, 0.25: 3, 0.5: 1}
 @dataclass
 class World:
     name: str  # Of its PostgreSQL schema.
+    schema: Schema
     setup: list[str]  # Statements that create the schema, put it on the search path and fill it.
     caches: list[Cache]
     queries: list[Query]
@@ -34,4 +36,4 @@ def random_world(seed, queries):
     if dice.chance(0.5):
         setup.append(f"ANALYZE {', '.join(table.name for table in schema.tables)}")
     caches = [random_cache(dice, schema, f"{name}_{letter}") for letter in dice.weighted({"a": 3, "ab": 1})]
-    return World(name, setup, caches, [random_query(dice, schema, dice.choice(caches)) for _ in range(queries)])
+    return World(name, schema, setup, caches, [random_query(dice, schema, dice.choice(caches)) for _ in range(queries)])

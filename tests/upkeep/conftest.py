@@ -1,0 +1,31 @@
+"""A server with logical replication, and for each test an empty schema behind a shared proxy."""
+
+import pytest
+
+from proxy.demo.postgres import ThrowawayServer
+from tests.support.database import Database
+from tests.support.sales import states
+
+
+@pytest.fixture(scope="package")
+def server():
+    with ThrowawayServer({"wal_level": "logical", "autovacuum": "off"}) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def shared(server, tmp_path_factory):
+    with Database(server, tmp_path_factory.mktemp("upkeep")) as database:
+        yield database
+
+
+@pytest.fixture
+def db(shared):
+    """Fails the test if any cache had to be loaded again."""
+    start = len(shared.log())
+    yield shared
+    log = shared.log()[start:]
+    for name in states(shared.proxied):
+        shared.proxied.must(f"DROP CACHE {name}")
+    shared.direct.must("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    assert "must be built again" not in log
