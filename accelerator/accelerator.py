@@ -76,6 +76,8 @@ class Accelerator:
         for reduction, (query, columns) in zip(plan.reductions, reduced, strict=True):
             lines.append(("cache", f"{reduction.cache.name}, on {reduction.cache.shape.roles[0].table.name}"))
             lines += [("proof", step) for step in reduction.proof]
+            if changes := execution.views.by_table[reduction.cache].unmerged_changes:
+                lines.append(("folded in", f"{changes:,} changes that are not merged yet"))
             lines += [("lookup", lookup.sql) for lookup in reduction.lookups]
             lines += [("engine", self.store.engine.explain(query)), ("partial rows", str(len(columns[0])))]
         lines += [("joined back", scan.table.name) for scan in plan.joined_back]

@@ -19,7 +19,7 @@ from store.engine import Columns, EngineError, ResultTooLarge
 from store.freshness import Views
 from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.store import Store
-from store.upkeep.fold import Unmerged
+from store.upkeep.fold import Unmerged, needs_merge
 
 MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to be good.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
@@ -59,7 +59,7 @@ class Execution:
                 self.planned.exceeds_rows = self.max_rows
             raise too_many_rows(self.max_rows) from error
         except EngineError as error:  # Its text could quote a value that the client may not read.
-            if self.views.by_table[reduction.cache].has_changes:
+            if needs_merge(error):
                 raise Unmerged from error
             raise Refusal(Reason.ENGINE_ERROR, "The engine failed.", "The proxy's log says why.") from error
         return results

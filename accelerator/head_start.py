@@ -44,5 +44,5 @@ class HeadStart:
         self._job = view.fetch(query, max_rows, early if self._asked is None and request == self._expected else None)
         if early and early is not self._job:
             early.stop()
-        self._asked, self._worthwhile = self._asked or request, self._worthwhile and not view.has_changes
+        self._asked, self._worthwhile = self._asked or request, self._worthwhile and not view.unmerged_changes
         return self._job

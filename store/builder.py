@@ -107,7 +107,8 @@ class Builder:
         for _ in range(_ATTEMPTS):
             async with self._upstream.connection() as (connection, _epoch):
                 async with connection.transaction(isolation="repeatable_read"):
-                    sources = await self._check_followable(connection, await draw(connection, definition))
+                    blueprint = await draw(connection, definition)
+                sources = await self._check_followable(connection, blueprint)
                 subscription, sources = await self._feed.subscribe(connection, sources, report)
             try:
                 if subscription.oids != {leaf.oid for leaf in leaves_of(sources)}:

@@ -153,7 +153,7 @@ class Cache:
     async def _until_due(self) -> None:
         timeout = None
         if self.problem:
-            timeout = min(2.0**self._failures / 2, _MOST_RETRY_SECONDS)
+            timeout = min(_LEAST_REST_SECONDS * 2**self._failures, _MOST_RETRY_SECONDS)
         elif interval := self.definition.interval:
             timeout = max(self._refreshed_at + interval - time.monotonic(), _LEAST_REST_SECONDS)
         elif self._copy and self._copy.obstacle:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Hashable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -96,7 +96,11 @@ class Freshness:
         """Wait for the merges that these closed views needed. False if that takes too long."""
         followers = [views.followers[wide] for wide in used if wide in views.followers]
         since = min((each.awaited_since for each in followers if each.awaited_since), default=None)
-        return await _within(asyncio.gather(*(each.settle(views.snapshot) for each in followers)), patience, since)
+        with suppress(TimeoutError):
+            async with _deadline(patience, since):
+                await asyncio.gather(*(each.settle(views.snapshot) for each in followers))
+            return True
+        return False
 
     async def still_current(self, views: Views, used: Sequence[WideTable], later: Snapshot, patience: float) -> bool:
         """Whether these caches have the same rows under a later snapshot as they had in their views."""
@@ -137,13 +141,11 @@ class Freshness:
             at = earliest()
             return all(each.is_lost or each.is_proven(barrier.proven, at) for each in followers)
 
-        async def rounds() -> None:
-            for _ in range(2):  # The first may have begun before the snapshot was taken.
-                if not is_proven():
-                    await barrier.round()
-
-        if not is_proven():
-            await _within(rounds(), patience, barrier.waiting_since)
+        with suppress(TimeoutError, PgError):
+            async with _deadline(patience, barrier.waiting_since):
+                for _ in range(2):  # The first round may have begun before the snapshot was taken.
+                    if not is_proven():
+                        await barrier.round()
         at, proof = earliest(), barrier.proven
         return (
             (at, proof) if proof and proof.snapshot.covers(at) and barrier is self._feed.barrier else (snapshot, None)
@@ -170,9 +172,6 @@ def _is_tolerable(cache: Cache, demand: Demand) -> bool:
     return demand.max_staleness > 0 and time.monotonic() - cache.current_at <= demand.max_staleness
 
 
-async def _within(wait: Awaitable[object], patience: float, since: float | None) -> bool:
+def _deadline(patience: float, awaited_since: float | None) -> AbstractAsyncContextManager[object]:
     """Time that others have already waited in vain counts too, so a long delay does not slow every statement."""
-    with suppress(TimeoutError, PgError):
-        await asyncio.wait_for(wait, patience - (time.monotonic() - since if since else 0))
-        return True
-    return False
+    return asyncio.timeout(patience - (time.monotonic() - awaited_since if awaited_since else 0))

@@ -56,5 +56,5 @@ class View:
         return known[query][0]
 
     @property
-    def has_changes(self) -> bool:
-        return self._overlay is not None
+    def unmerged_changes(self) -> int:
+        return sum(each.changes for each in self._overlay.transactions) if self._overlay else 0

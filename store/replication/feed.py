@@ -25,7 +25,7 @@ from store.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 1
+_LEAST_TICK_SECONDS, _TICK_SECONDS = 0.1, 1
 _CUT = (SqlState.CONNECTION_FAILURE, SqlState.ADMIN_SHUTDOWN)  # Any other error would only recur.
 
 
@@ -75,12 +75,14 @@ class Feed:
         self._recent: list[Transaction] = []  # Streamed, yet perhaps not visible: a new copy needs them.
         self._settled: set[tuple[int, str]] = set()  # Leaves, by membership, whose writers are all streamed.
         self._publishing, self._opening, self._acknowledging = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._cut, self._altered = asyncio.Event(), asyncio.Event()
         self._untidy = True  # The server may hold a slot or a publication of ours.
 
     async def check(self, connection: Connection, oids: list[int]) -> Sources:
         """Raises Obstacle unless these tables could be followed."""
         await check_server(connection, self.options)
-        sources = await read_sources(connection, oids, self.options.publication)
+        async with self._publishing:
+            sources = await read_sources(connection, oids, self.options.publication)
         await check_tables(connection, sources, self.options)
         return sources
 
@@ -118,23 +120,27 @@ class Feed:
     def cancel(self, subscription: Subscription) -> None:
         subscription.flowing, subscription.backlog = False, []
         self._subscriptions.discard(subscription)
+        self._altered.set()
         self._wanted.intersection_update(oid for each in self._subscriptions for oid in each.oids)
         self._settled = {member for member in self._settled if member[0] in self._wanted}
 
     async def run(self) -> None:
         """Until cancelled. Unpublishing can wait for a lock, which must not delay the watch on the slot."""
 
-        async def repeat(work: Callable[[], Awaitable[None]]) -> None:
+        async def repeat(work: Callable[[], Awaitable[None]], sooner: asyncio.Event) -> None:
             while True:
+                sooner.clear()
                 try:
                     await work()
                 except PgError as error:
                     log.debug("will try again: %s", error)
                 except Exception:
                     log.exception("could not look after the change stream")
-                await asyncio.sleep(_TICK_SECONDS)
+                await asyncio.sleep(_LEAST_TICK_SECONDS)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(sooner.wait(), _TICK_SECONDS - _LEAST_TICK_SECONDS)
 
-        await asyncio.gather(repeat(self.attend), repeat(self.tidy))
+        await asyncio.gather(repeat(self.attend, self._cut), repeat(self.tidy, self._altered))
 
     async def attend(self) -> None:
         """Resume a stream that was cut, check that it does no harm, and let the server discard what it has sent."""
@@ -303,6 +309,7 @@ class Feed:
             self._give_up(error.message)
             return
         self._paused = Bookmark(self._snapshot.server_start, stream.position, stream.acknowledged)
+        self._cut.set()
         for subscription in list(self._subscriptions):
             if not subscription.saved_as:  # It may hold asynchronous commits that a crash has undone.
                 subscription.lose(f"the change stream was cut: {error.message}")

@@ -12,7 +12,7 @@ import pyarrow
 
 from pgwire.pgoutput import UNCHANGED
 from rewriter.scalars import EngineQuery
-from store.engine import Rows
+from store.engine import EngineError, Rows
 from store.joins import Joins
 from store.layout import Layout
 from store.mirror import select_list
@@ -23,10 +23,15 @@ from store.upkeep.fit import differing_columns, fitted, may_reach_old_facts
 # Past these a merge is cheaper, and decoding would hold up the event loop.
 MAX_CHANGES = 3_000
 MAX_BYTES = 2 << 20
+_BELIED = "a changed row belies the census"
 
 
 class Unmerged(Exception):
     """The query cannot be answered until the changes have been merged."""
+
+
+def needs_merge(error: EngineError) -> bool:
+    return str(error).endswith(_BELIED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +135,7 @@ def _union(layout: Layout, roles: list[int], outputs: list[str], relations: dict
         if role and not layout.census[role].orphans
     ]
     kept = " AND ".join(layout.matched_sql(role) for role in roles if layout.shape.roles[role].required)
-    where = f"CASE WHEN {' OR '.join(belied)} THEN error('unmatched') ELSE {kept} END" if belied else kept
+    where = f"CASE WHEN {' OR '.join(belied)} THEN error('{_BELIED}') ELSE {kept} END" if belied else kept
     same_fact = " AND ".join(f'stored."{name}" = affected.{key}' for key, name in layout.identity.items())
     stored = ", ".join(f'stored."{name}"' for name in outputs)
     return (
