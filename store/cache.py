@@ -56,7 +56,7 @@ class Cache:
         self._lock = asyncio.Lock()  # Held while the copy is being validated or replaced.
         self._wanted, self._urgent = asyncio.Event(), asyncio.Event()
         self._next_check: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._rest_until = self._refreshed_at = 0.0
+        self._rest_until = self._visited_at = 0.0
         self._failures = 0
 
     @property
@@ -154,33 +154,33 @@ class Cache:
         timeout = None
         if self.problem:
             timeout = min(_LEAST_REST_SECONDS * 2**self._failures, _MOST_RETRY_SECONDS)
-        elif interval := self.definition.interval:
-            timeout = max(self._refreshed_at + interval - time.monotonic(), _LEAST_REST_SECONDS)
-        elif self._copy and self._copy.obstacle:
-            timeout = _OBSTACLE_SECONDS
+        elif self._next_visit < math.inf:
+            timeout = max(self._next_visit - time.monotonic(), 0)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._wanted.wait(), timeout)
         if self.problem or self._wanted.is_set():
-            rest = min(self._rest_until, self._next_refresh) - time.monotonic()
+            rest = min(self._rest_until, math.inf if self.problem else self._next_visit) - time.monotonic()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._urgent.wait(), rest)
 
     @property
-    def _next_refresh(self) -> float:
-        return math.inf if self.problem else self._refreshed_at + (self.definition.interval or math.inf)
+    def _next_visit(self) -> float:
+        """When to refresh it, or to see whether it could now follow commits."""
+        has_obstacle = self._copy and self._copy.obstacle
+        return self._visited_at + (_OBSTACLE_SECONDS if has_obstacle else self.definition.interval or math.inf)
 
     async def _check(self, *, asked: bool) -> None:
         started, copy = time.monotonic(), self.copy
-        is_scheduled = started >= self._refreshed_at + (self.definition.interval or math.inf)
-        if is_scheduled:
-            self._refreshed_at = started
+        if is_visit := started >= self._next_visit:
+            self._visited_at = started
         if not self.definition.enabled or (self.follower and copy):
             return
+        is_refresh = is_visit and bool(self.definition.interval)
         try:
-            if copy is None or (copy.obstacle and not asked and await self._builder.can_follow(copy)):
+            if copy is None or (is_visit and copy.obstacle and await self._builder.can_follow(copy)):
                 await self._rebuild(lambda _: None)
-            elif asked or is_scheduled or self.problem:
-                await self._validate(copy, started, rebuild=is_scheduled)
+            elif asked or is_refresh or self.problem:
+                await self._validate(copy, started, rebuild=is_refresh)
         except Exception as error:
             problem = error if isinstance(error, PgError) else PgError(SqlState.INTERNAL_ERROR, repr(error))
             explained = f"{problem}. {problem.detail or ''}".strip()
@@ -215,7 +215,7 @@ class Cache:
         finally:
             self.progress = None
         self.install(built)
-        self.problem, self._failures, self.current_at, self._refreshed_at = None, 0, started, started
+        self.problem, self._failures, self.current_at, self._visited_at = None, 0, started, started
         # A copy that is lost again and again must not keep the server copying.
         rest = min(_REST_PER_WORK * (time.monotonic() - started), _MOST_RETRY_SECONDS)
         self._rest_until = time.monotonic() + rest if self.follower else 0

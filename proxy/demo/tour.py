@@ -31,7 +31,8 @@ _SETTINGS = {
     "max_wal_size": "4GB",
     "full_page_writes": "off",
     "jit": "off",  # Compiling costs these queries more than it saves.
-    "autovacuum": "off",  # An ANALYZE would make the cache revalidate in the middle of the timings.
+    "wal_level": "logical",
+    "autovacuum": "off",  # It would compete with the timings.
 }
 
 

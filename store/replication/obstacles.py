@@ -77,14 +77,23 @@ def check_standby_names(setting: str, options: Options) -> None:
 
 async def check_tables(connection: Connection, sources: Sources, options: Options) -> None:
     for source in sources.values():
+        key = next((leaf.key for leaf in source.leaves if leaf.key), ())
         for leaf in source.leaves:
+            if not (leaf.key == key or all(each.full for each in source.leaves)):
+                raise _unlike_its_fellows(leaf, key)
             await _check_leaf(connection, leaf, options)
-            if not (source.key or leaf.full):
-                detail = f"{leaf.name} identifies its rows otherwise than its fellow partitions or children do."
-                raise Obstacle(detail, "Give them all the same primary key, or REPLICA IDENTITY FULL.")
     unpublished = [leaf.oid for source in sources.values() for leaf in source.leaves if not leaf.published]
     for table, owner, role in await connection.fetch(_NOT_OWNED, unpublished):
         raise Obstacle(f"Only its owner may publish {table}.", f"GRANT {owner} TO {role}. {_OR_BY_A_DBA}")
+
+
+def _unlike_its_fellows(leaf: Leaf, key: tuple[str, ...]) -> Obstacle:
+    columns = ", ".join(map(quote_identifier, key))
+    add_key = f"ALTER TABLE {leaf.name} ADD PRIMARY KEY ({columns})."
+    return Obstacle(
+        f"{leaf.name} has no replica identity on ({columns}), as its fellow partitions or children have.",
+        "Give them all the same key, or REPLICA IDENTITY FULL." if leaf.key else add_key,
+    )
 
 
 async def _check_leaf(connection: Connection, leaf: Leaf, options: Options) -> None:
