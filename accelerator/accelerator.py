@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from accelerator import routing
 from accelerator.detour import ClientConnection, Detour
@@ -20,7 +21,8 @@ from store.engine import Columns
 from store.freshness import Demand
 from store.snapshot import Snapshot
 from store.store import Store
-from store.upkeep.fold import Unmerged
+from store.upkeep.delta import Unmerged
+from store.view import Overtaken
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +78,9 @@ class Accelerator:
         for reduction, (query, columns) in zip(plan.reductions, reduced, strict=True):
             lines.append(("cache", f"{reduction.cache.name}, on {reduction.cache.shape.roles[0].table.name}"))
             lines += [("proof", step) for step in reduction.proof]
-            if changes := execution.views.by_table[reduction.cache].unmerged_changes:
-                lines.append(("folded in", f"{changes:,} changes that are not merged yet"))
+            with suppress(Unmerged):
+                if await execution.views.by_table[reduction.cache].fold(query):
+                    lines.append(("folded in", "commits that are not merged yet"))
             lines += [("lookup", lookup.sql) for lookup in reduction.lookups]
             lines += [("engine", self.store.engine.explain(query)), ("partial rows", str(len(columns[0])))]
         lines += [("joined back", scan.table.name) for scan in plan.joined_back]
@@ -112,19 +115,20 @@ class Accelerator:
         for attempts_left in reversed(range(_ATTEMPTS)):
             async with detour.interruptible():
                 views = await store.freshness.views(caches, demand)
-            with views:
-                if views.snapshot.text != session.snapshot:  # Later rows need privileges that are no older.
-                    session = await probe(
-                        detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=False
-                    )
-                planned = await self._planner.plan(detour, request, parsed, session, views)
-                max_rows = routing.MAX_PARTIAL_ROWS if forced else routing.affordable_rows(planned.plan, parsed.cost)
-                execution = Execution(store, detour, request, session, planned, views, max_rows, patience)
-                with suppress(Unmerged):
-                    return execution, await execution.reduce(head_start)
+            if views.snapshot.text != session.snapshot:  # Later rows need privileges that are no older.
+                session = await probe(detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=False)
+            planned = await self._planner.plan(detour, request, parsed, session, views)
+            max_rows = routing.MAX_PARTIAL_ROWS if forced else routing.affordable_rows(planned.plan, parsed.cost)
+            execution = Execution(store, detour, request, session, planned, views, max_rows, patience)
+            try:
+                return execution, await execution.reduce(head_start)
+            except Unmerged:
+                wait = partial(store.freshness.settle, views, planned.plan.caches)
+            except Overtaken as overtaken:
+                wait = partial(store.freshness.outlast, views, overtaken.wide)
             detour.next_batch.tidy()
             async with detour.interruptible():
-                if not (attempts_left and await store.freshness.settle(views, planned.plan.caches, patience)):
+                if not (attempts_left and await wait(patience)):
                     break
         raise Refusal(Reason.BEHIND, "The cache has not caught up with the latest commits.", "Try again shortly.")
 

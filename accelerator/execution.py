@@ -19,7 +19,6 @@ from store.engine import Columns, EngineError, ResultTooLarge
 from store.freshness import Views
 from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.store import Store
-from store.upkeep.fold import Unmerged, needs_merge
 
 MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to be good.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
@@ -37,7 +36,7 @@ class Execution:
     patience: float
 
     async def reduce(self, head_start: HeadStart) -> list[tuple[EngineQuery, Columns]]:
-        """Raises Unmerged if it may succeed after a merge."""
+        """Raises Unmerged or Overtaken if it may succeed on a later view."""
         self._check_one_snapshot()
         if self.planned.exceeds_rows >= self.max_rows:
             raise too_many_rows(self.max_rows)
@@ -45,13 +44,14 @@ class Execution:
         try:
             for reduction in self.planned.plan.reductions:
                 query = await self._narrowed(reduction)
-                job = head_start.fetch(self.views.by_table[reduction.cache], query, allowance)
+                async with self.detour.interruptible():
+                    fetch = await head_start.fetch(self.views.by_table[reduction.cache], query, allowance)
                 if reduction is self.planned.plan.reductions[-1]:  # PostgreSQL parses while the engine works.
                     finish = Parse(OURS, self.planned.plan.finish.encode(), self.probe.parameter_types)
                     self.detour.next_batch.add(finish.encode())
                     await self.detour.send()
                 async with self.detour.interruptible():
-                    columns = await job.result()
+                    columns = await fetch.result()
                 allowance -= len(columns[0])
                 results.append((query, columns))
         except ResultTooLarge as error:
@@ -59,8 +59,6 @@ class Execution:
                 self.planned.exceeds_rows = self.max_rows
             raise too_many_rows(self.max_rows) from error
         except EngineError as error:  # Its text could quote a value that the client may not read.
-            if needs_merge(error):
-                raise Unmerged from error
             raise Refusal(Reason.ENGINE_ERROR, "The engine failed.", "The proxy's log says why.") from error
         return results
 
@@ -106,9 +104,9 @@ class Execution:
     async def _narrowed(self, reduction: Reduction) -> EngineQuery:
         if not reduction.lookups:
             return reduction.query
-        view, roles = self.views.by_table[reduction.cache], reduction.query.roles
+        view = self.views.by_table[reduction.cache]
         async with self.detour.interruptible():
-            dictionaries = [await view.distinct_values(lookup.column, roles) for lookup in reduction.lookups]
+            dictionaries = [await view.distinct_values(lookup.column) for lookup in reduction.lookups]
         replies = [
             self.detour.next_batch.run(
                 lookup.sql.encode(),

@@ -1,24 +1,25 @@
 """Running the engine while the probe is still under way.
 
 A statement that came to the same engine query twice running will likely do so again. The early result
-is used only if the probe passes and the plan then asks for exactly that query, on that very copy,
-with no changes to fold in.
+is used only if the probe passes and the plan then asks for exactly that query, on that very copy.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 from rewriter.scalars import EngineQuery
 from store.copy import Copy
-from store.engine import Columns, Engine, Job
-from store.view import View
+from store.engine import Engine
+from store.view import Fetch, View
 
-_Request = tuple[Copy, EngineQuery, int]  # With its row limit.
+_Request = tuple[EngineQuery, int]  # With its row limit.
 
 
 @dataclass(slots=True)
 class Guess:
     request: _Request | None = None  # The statement's first engine query.
+    latest: Callable[[], Copy | None] = lambda: None  # Of the cache that it reads.
     repeated: bool = False
 
 
@@ -26,8 +27,8 @@ class HeadStart:
     def __init__(self, engine: Engine, guess: Guess) -> None:
         self._guess, self._expected = guess, guess.request
         self._asked: _Request | None = None
-        self._job = engine.fetch(*guess.request[1:]) if guess.request and guess.repeated else None
-        self._worthwhile = True
+        self._copy = guess.latest() if guess.repeated else None
+        self._job = engine.fetch(*guess.request, self._copy.guard) if guess.request and self._copy else None
 
     def __enter__(self) -> Self:
         return self
@@ -35,14 +36,17 @@ class HeadStart:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if self._job:
             self._job.stop()
-        self._guess.request = self._asked if self._worthwhile and not error_type else None
+        self._guess.request = None if error_type else self._asked
         self._guess.repeated = self._guess.request == self._expected
 
-    def fetch(self, view: View, query: EngineQuery, max_rows: int) -> Job[Columns]:
+    async def fetch(self, view: View, query: EngineQuery, max_rows: int) -> Fetch:
         """The job is stopped when the next is asked for, or the statement ends."""
-        request, early = (view.copy, query, max_rows), self._job
-        self._job = view.fetch(query, max_rows, early if self._asked is None and request == self._expected else None)
-        if early and early is not self._job:
-            early.stop()
-        self._asked, self._worthwhile = self._asked or request, self._worthwhile and not view.unmerged_changes
-        return self._job
+        is_first, request = self._asked is None, (query, max_rows)
+        if is_first:
+            self._asked, self._guess.latest = request, view.latest
+        if self._job and not (is_first and request == self._expected and view.copy is self._copy):
+            self._job.stop()
+            self._job = None
+        fetch = await view.fetch(query, max_rows, self._job)
+        self._job = fetch.job
+        return fetch

@@ -27,8 +27,7 @@ class PartialRows:
     @property
     def query(self) -> EngineQuery:
         outputs = tuple(self._outputs.values()) or (self._count,)
-        match = self.match
-        return EngineQuery(match.cache.table, outputs, match.filter, self._grouped, frozenset(match.roles.scans))
+        return EngineQuery(self.match.cache.table, outputs, self.match.filter, self._grouped)
 
     def lower(self, expr: Expr) -> Scalar | None:
         return self.match.roles.lowering.lower(expr) if self.match.covers(refs(expr)) else None

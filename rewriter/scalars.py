@@ -140,21 +140,6 @@ class EngineQuery:
     outputs: tuple[Scalar | Measure, ...]
     filter: tuple[Scalar, ...] = ()
     grouped: bool = True  # By all the outputs that are not measures.
-    roles: frozenset[int] = frozenset()  # Of the cache: those whose joins the statement asks for.
-
-    def columns(self) -> set[Stored]:
-        found, waiting = set(), [*self.outputs, *self.filter]
-        while waiting:
-            match node := waiting.pop():
-                case Stored():
-                    found.add(node)
-                case OneOf():
-                    found.add(node.column)
-                case Operation() | Measure():
-                    waiting += node.args
-            if isinstance(node, Measure) and node.filter:
-                waiting.append(node.filter)
-        return found
 
 
 def all_of(terms: tuple[Scalar, ...]) -> Scalar:

@@ -29,6 +29,7 @@ from store.replication.hand_over import Report
 from store.replication.obstacles import Obstacle
 from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.upkeep.follower import Follower
+from store.upkeep.merge import next_version
 from store.upstream import Upstream
 
 _PROGRESS_SECONDS = 2
@@ -153,8 +154,10 @@ class Builder:
         report(notice("building the wide table" + (f", clustered by {order}" if order else "")))
         layout = Layout(definition.name, _name("wide"), blueprint, mirrors, answers)
         layout = await self._engine.load(partial(derive, layout, blueprint.shape.columns))
+        copy = Copy(layout, snapshot, built_at, layout.rows)
+        copy = await self._engine.load(partial(next_version, copy)) if sources else replace(copy, checksums=checksums)
         await self._engine.checkpoint()
-        return Copy(layout, snapshot, built_at, layout.rows, checksums={} if sources else checksums)
+        return copy
 
     def _shared(self, blank: Mirror, snapshot: Snapshot, current: Checksum) -> Mirror | None:
         """A mirror of another snapshot copy, with these very rows."""

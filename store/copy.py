@@ -8,7 +8,7 @@ from pgwire.errors import PgError
 from rewriter.scalars import EngineQuery
 from rewriter.wide_table import WideTable
 from store.checksum import Checksum
-from store.engine import Columns
+from store.engine import Columns, EngineError
 from store.layout import Layout
 from store.snapshot import Snapshot
 
@@ -21,6 +21,7 @@ class Copy:
     snapshot: Snapshot
     built_at: datetime
     rows: int
+    version: int | None = None  # Counts its merges, if it follows the stream.
     unsorted: int = 0  # Rows appended since it was last clustered.
     checksums: Mapping[int, Checksum] = field(default_factory=dict)  # By OID, unless it follows the stream.
     obstacle: PgError | None = None  # Why it does not, if it was meant to.
@@ -29,3 +30,15 @@ class Copy:
     @property
     def wide(self) -> WideTable:
         return self.layout.wide
+
+    @property
+    def version_type(self) -> str:
+        return f"{self.layout.table}_v{self.version}"
+
+    @property
+    def guard(self) -> str | None:
+        """A condition that is true, and that binds only to this version: each merge replaces the type it names."""
+        return None if self.version is None else f"TRUE::{self.version_type}"
+
+    def is_overtaken(self, error: EngineError) -> bool:
+        return f"{self.version_type} does not exist" in str(error).replace('"', "")

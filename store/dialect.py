@@ -56,15 +56,15 @@ _AGGREGATES = {
 }
 
 
-def query_sql(query: EngineQuery, rows: str | None = None) -> str:
+def query_sql(query: EngineQuery, guard: str | None = None, rows: str | None = None) -> str:
     """Coded outputs stay codes. `rows` is a relation to read in place of the query's table."""
     outputs = ", ".join(
         key_sql(output) if isinstance(output, Coded) else to_text(_output(output), output.form)
         for output in query.outputs
     )
     sql = f"SELECT {outputs} FROM {rows or quote_identifier(query.table)}"
-    if query.filter:
-        sql += " WHERE " + _conjunction(query.filter)
+    if where := " AND ".join(filter(None, [guard, _conjunction(query.filter)])):
+        sql += f" WHERE {where}"
     if query.grouped:
         keys = dict.fromkeys(key_sql(output) for output in query.outputs if not isinstance(output, Measure))
         sql += f" GROUP BY {', '.join(keys)}" if keys else " HAVING count(*) > 0"
@@ -127,6 +127,15 @@ def to_text(sql: str, form: Form) -> str:
     return sql if type_sql(form) == "VARCHAR" else f"{sql}::VARCHAR"
 
 
+def moment_text(constant: Value) -> str:
+    """A date or a timestamp as PostgreSQL prints it in ISO style, with no zone."""
+    if not isinstance(count := constant.value, int):
+        return "infinity" if count == math.inf else "-infinity"
+    if constant.form.kind is Kind.DATE:
+        return (_EPOCH + timedelta(days=count)).date().isoformat()
+    return (_EPOCH + timedelta(microseconds=count)).isoformat(" ", "microseconds").rstrip("0").rstrip(".")
+
+
 def _output(output: Scalar | Measure) -> str:
     if not isinstance(output, Measure):
         return scalar_sql(output)
@@ -142,11 +151,7 @@ def _value(constant: Value) -> str:
     if form.type.oid == INT4.oid and isinstance(value, int) and value >= 0:
         return str(value)
     if form.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
-        if isinstance(value, int):
-            moment = _EPOCH + (timedelta(days=value) if form.kind is Kind.DATE else timedelta(microseconds=value))
-            value = (moment.date() if form.kind is Kind.DATE else moment).isoformat()
-        else:
-            value = "infinity" if value == math.inf else "-infinity"
+        value = moment_text(constant)
     text = quote_literal(f"{value:f}" if isinstance(value, Decimal) else str(value))
     return text if type_sql(form) == "VARCHAR" else f"{text}::{type_sql(form)}"
 

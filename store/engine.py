@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
@@ -22,6 +23,7 @@ from store.dictionary import Coded
 Session: TypeAlias = duckdb.DuckDBPyConnection
 Result = TypeVar("Result")
 Columns = list[tuple[str | None, ...]]
+_Tuples = list[tuple[Any, ...]]
 
 MAX_RESULT_CHARACTERS = 16 << 20
 _FILES_PREFIX = "pgwide-engine-"
@@ -51,7 +53,7 @@ class Rows(NamedTuple):
     """A relation to read in place of a query's table, and the tables in memory that its SQL names."""
 
     sql: str
-    inputs: Callable[[], Mapping[str, pyarrow.Table]]
+    inputs: Mapping[str, pyarrow.Table]
 
 
 class Engine:
@@ -67,7 +69,7 @@ class Engine:
         self._lock = threading.Lock()  # Guards the next two.
         self._database: Session | None = None
         self._idle: list[Session] = []
-        self._statements: dict[tuple[EngineQuery, str | None], duckdb.Statement] = {}
+        self._statements: dict[tuple[EngineQuery, str | None, str | None], duckdb.Statement] = {}
         # Queries, loading and upkeep have threads of their own, so that none waits behind another.
         self._readers = ThreadPoolExecutor(_QUERY_THREADS, "engine-query")
         self._loader = ThreadPoolExecutor(1, "engine-load")
@@ -84,17 +86,13 @@ class Engine:
     def explain(self, query: EngineQuery) -> str:
         return query_sql(query)
 
-    def fetch(self, query: EngineQuery, max_rows: int, source: Rows | None = None) -> "Job[Columns]":
+    def fetch(
+        self, query: EngineQuery, max_rows: int, guard: str | None = None, source: Rows | None = None
+    ) -> "Job[Columns]":
         def run(session: Session) -> Columns:
-            rows: list[tuple[Any, ...]] = []
-            size = 0
-            with registered(session, source.inputs() if source else {}):
-                session.execute(self._parsed(query, source.sql if source else None, session))
-                while batch := session.fetchmany(_BATCH_ROWS):
-                    rows += (batch := _decoded(query, batch))
-                    size += sum(map(len, filter(None, chain.from_iterable(batch))))
-                    if len(rows) > max_rows or size > MAX_RESULT_CHARACTERS:
-                        raise ResultTooLarge
+            with registered(session, source.inputs if source else {}):
+                session.execute(self._parsed(query, guard, source.sql if source else None, session))
+                rows, _ = fetch_rows(session, max_rows, MAX_RESULT_CHARACTERS, partial(_decoded, query))
             return list(zip(*rows, strict=True)) or [()] * len(query.outputs)
 
         has_idle_thread = bool(self._idle)
@@ -102,6 +100,9 @@ class Engine:
         if has_idle_thread:  # Hand over the interpreter now, or the thread may not get it for a millisecond.
             job.started.wait(_HAND_OVER_SECONDS)
         return job
+
+    async def read(self, work: Callable[[Session], Result]) -> Result:
+        return await Job(self._readers, self._connection, work).result()
 
     async def load(self, work: Callable[[Session], Result]) -> Result:
         """For long work, which takes turns."""
@@ -139,11 +140,11 @@ class Engine:
 
         return await self.load(run)
 
-    def _parsed(self, query: EngineQuery, rows: str | None, session: Session) -> duckdb.Statement:
-        if (statement := self._statements.get((query, rows))) is None:
+    def _parsed(self, query: EngineQuery, guard: str | None, rows: str | None, session: Session) -> duckdb.Statement:
+        if (statement := self._statements.get(key := (query, guard, rows))) is None:
             if len(self._statements) >= _KEPT_STATEMENTS:
                 self._statements = {}
-            statement = self._statements[query, rows] = session.extract_statements(query_sql(query, rows))[0]
+            statement = self._statements[key] = session.extract_statements(query_sql(*key))[0]
         return statement
 
     @contextmanager
@@ -214,7 +215,21 @@ def registered(session: Session, tables: Mapping[str, pyarrow.Table]) -> Iterato
         session.unregister(name)
 
 
-def _decoded(query: EngineQuery, rows: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+def fetch_rows(
+    session: Session, max_rows: int, max_characters: int, decode: Callable[[_Tuples], _Tuples] = list
+) -> tuple[_Tuples, int]:
+    """The result of the last statement, which is all text once decoded, and its length."""
+    rows: _Tuples = []
+    size = 0
+    while batch := session.fetchmany(_BATCH_ROWS):
+        rows += (batch := decode(batch))
+        size += sum(map(len, filter(None, chain.from_iterable(batch))))
+        if len(rows) > max_rows or size > max_characters:
+            raise ResultTooLarge
+    return rows, size
+
+
+def _decoded(query: EngineQuery, rows: _Tuples) -> _Tuples:
     columns = (
         [None if code is None else output.dictionary.values[code] for code in column]
         if isinstance(output, Coded)
@@ -252,11 +267,8 @@ class Job(Generic[Result]):
             return await asyncio.shield(self._outcome)
         except asyncio.CancelledError:
             self.stop()
-            await self.ended()
+            await asyncio.wait([self._outcome])
             raise
-
-    async def ended(self) -> None:
-        await asyncio.wait([self._outcome])
 
     def stop(self) -> None:
         if self._task.done() or self._task.cancel():

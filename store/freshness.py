@@ -5,7 +5,7 @@ import time
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Self
+from functools import partial
 
 from pgwire.errors import PgError
 from rewriter.refusal import Reason, Refusal
@@ -47,19 +47,12 @@ class Demand:
 
 @dataclass(slots=True)
 class Views:
-    """Leaving closes them. Those of another snapshot than `snapshot` are stale."""
+    """Those of another snapshot than `snapshot` are stale."""
 
     snapshot: Snapshot
     catalog_version: Hashable  # While it is the same, so are the functions and operators.
     by_table: dict[WideTable, View] = field(default_factory=dict)
     followers: dict[WideTable, Follower] = field(default_factory=dict)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for view in self.by_table.values():
-            view.close()
 
 
 class Freshness:
@@ -80,25 +73,31 @@ class Freshness:
             if not (cache.definition.enabled and (copy := cache.copy)):
                 continue
             if cache.follower:
-                if cache.follower.is_proven(proof, snapshot) and snapshot.covers(cache.follower.floor):
+                if cache.follower.is_proven(proof, snapshot) and snapshot.covers(cache.follower.copy.snapshot):
                     views.by_table[copy.wide] = cache.follower.view(snapshot)
                     views.followers[copy.wide] = cache.follower
             elif cache.proven == snapshot:
                 cache.current_at = max(cache.current_at, demand.started)
-                views.by_table[copy.wide] = View(self._engine, copy, snapshot)
+                views.by_table[copy.wide] = View(self._engine, copy, snapshot, partial(getattr, cache, "copy"))
             elif reading and cache.watch in reading.intact and _is_tolerable(cache, demand):
-                views.by_table[copy.wide] = View(self._engine, copy, copy.snapshot)
+                views.by_table[copy.wide] = View(self._engine, copy, copy.snapshot, partial(getattr, cache, "copy"))
         if not views.by_table:
             raise _not_current(caches, demand.snapshot)
         return views
 
     async def settle(self, views: Views, used: Iterable[WideTable], patience: float) -> bool:
-        """Wait for the merges that these closed views needed. False if that takes too long."""
+        """Wait for the merges that these views needed. False if that takes too long."""
         followers = [views.followers[wide] for wide in used if wide in views.followers]
         since = min((each.awaited_since for each in followers if each.awaited_since), default=None)
         with suppress(TimeoutError):
             async with _deadline(patience, since):
                 await asyncio.gather(*(each.settle(views.snapshot) for each in followers))
+            return True
+        return False
+
+    async def outlast(self, views: Views, wide: WideTable, patience: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(views.followers[wide].outlast(views.by_table[wide].copy), patience)
             return True
         return False
 
@@ -129,8 +128,12 @@ class Freshness:
         def earliest() -> Snapshot:
             latest = snapshot
             for follower in followers:
-                if not follower.is_lost and not latest.covers(follower.floor) and follower.floor.covers(latest):
-                    latest = follower.floor
+                if (
+                    not follower.is_lost
+                    and not latest.covers(follower.copy.snapshot)
+                    and follower.copy.snapshot.covers(latest)
+                ):
+                    latest = follower.copy.snapshot
             return latest
 
         barrier = self._feed.barrier

@@ -1,4 +1,4 @@
-"""The SQL that joins mirrors into wide rows. Building, merging and folding differ only in which rows they join."""
+"""The SQL that joins mirrors into wide rows. Building and merging differ only in which rows they join."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,12 +18,18 @@ from store.dictionary import Coded, Dictionary
 from store.mirror import Mirror
 
 
+class Part(Enum):
+    VALUE = auto()
+    SCALE = auto()
+
+
 class Output(NamedTuple):
     """A column of the wide table. In its SQL, each role's mirror is named r0, r1 and so on."""
 
     sql: str
     role: int
-    column: str | None = None  # Of the role's table.
+    column: str | None = None  # Of the role's table. None for the flag of whether the role matched.
+    part: Part = Part.VALUE
 
 
 @dataclass(slots=True)
@@ -111,7 +118,9 @@ class Layout:
             label, form = self.shape.describe(column), self.source(column).form
             output = Output(self.column_sql(column), column.relation, column.name)
             if form.shown_scale:
-                scale = columns.add(f"{label}_scale", output._replace(sql=f"{output.sql}_scale"), SCALE)
+                scale = columns.add(
+                    f"{label}_scale", output._replace(sql=f"{output.sql}_scale", part=Part.SCALE), SCALE
+                )
                 form = replace(form, shown_scale=scale)
             if dictionary := self.dictionaries.get(column):
                 name = columns.add(label, output._replace(sql=dictionary.code_sql(output.sql)), form).name

@@ -56,6 +56,7 @@ class Manifest(_Record):
     snapshot: str
     built_at: datetime
     rows: int
+    version: int | None
     unsorted: int
     sources: Sources
     mirrors: dict[int, tuple[str, dict[str, _Column]]]
@@ -91,7 +92,7 @@ class Manifest(_Record):
             ((values,),) = session.execute(f"SELECT enum_range(NULL::{type_name})").fetchall()
             dictionaries[column] = Dictionary(type_name, tuple(values))
         layout = replace(layout, dictionaries=dictionaries, census=self.census, rows=self.rows)
-        return Copy(layout, Snapshot(self.snapshot, 0), self.built_at, self.rows, self.unsorted)
+        return Copy(layout, Snapshot(self.snapshot, 0), self.built_at, self.rows, self.version, self.unsorted)
 
 
 def save_manifest(session: Session, definition: Definition, copy: Copy, sources: Sources) -> None:
@@ -103,6 +104,7 @@ def save_manifest(session: Session, definition: Definition, copy: Copy, sources:
         snapshot=copy.snapshot.text,
         built_at=copy.built_at,
         rows=copy.rows,
+        version=copy.version,
         unsorted=copy.unsorted,
         sources=sources,
         mirrors={oid: (mirror.name, _columns(mirror)) for oid, mirror in layout.mirrors.items()},

@@ -9,7 +9,7 @@ from catalog.sources import Source
 from catalog.tables import Column, Table
 from catalog.types import INT8
 from rewriter.scalars import SCALE, Stored
-from store.dialect import from_text, type_sql
+from store.dialect import from_text, to_text, type_sql
 from store.forms import Profile
 
 # A key is unique only within one partition or child, and TRUNCATE empties them one by one.
@@ -67,6 +67,16 @@ class Mirror:
             texts = (f"batch.{stored.name}" for stored in self.stored.values())
             fields = "".join(f", coalesce(length({text}) || ':' || {text}, '-')" for text in texts)
             sql[DIGEST] = f"unhex(sha256(concat(''{fields})))"
+        return sql
+
+    def printed(self) -> dict[str, str]:
+        """The reverse: each column's text, a number's with its own scale."""
+        sql = {}
+        for stored in self.stored.values():
+            text, form = to_text(stored.name, stored.form), stored.form
+            if isinstance(scale := form.shown_scale, Stored) and form.scale:
+                text = f"rtrim(left({text}, length({text}) - {form.scale} + {scale.name}), '.')"
+            sql[stored.name] = text
         return sql
 
 

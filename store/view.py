@@ -1,60 +1,80 @@
 """One statement's view of one cache."""
 
-import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from rewriter.scalars import EngineQuery, Stored
 from store.copy import Copy
-from store.engine import Columns, Engine, Job, Rows
+from store.engine import Columns, Engine, EngineError, Job
 from store.snapshot import Snapshot
-from store.upkeep.fold import Overlay, Unmerged
+from store.upkeep.delta import Delta, Unmerged
+from store.upkeep.fold import Fold
 
 _MAX_DISTINCT_VALUES = 50_000
 
 
+class Overtaken(Exception):
+    """A merge has committed since the view was taken. A new view will do."""
+
+    def __init__(self, copy: Copy) -> None:
+        self.wide = copy.wide
+
+
+@dataclass(slots=True)
+class Fetch:
+    """An engine query under way, and the partial rows to add to its own."""
+
+    copy: Copy
+    job: Job[Columns]
+    extra: list[tuple[str | None, ...]] = field(default_factory=list)
+
+    async def result(self) -> Columns:
+        try:
+            columns = await self.job.result()
+        except EngineError as error:
+            if self.copy.is_overtaken(error):
+                raise Overtaken(self.copy) from error
+            raise
+        return [a + b for a, b in zip(columns, zip(*self.extra, strict=True), strict=True)] if self.extra else columns
+
+
+@dataclass(frozen=True, slots=True)
 class View:
-    """All its queries see `snapshot`. Close it, since a merge of anything later waits for it.
+    """All its queries see `snapshot`, or raise Overtaken or Unmerged. It holds nothing, and delays no one."""
 
-    `overlay` has the changes since the copy's own snapshot. If there are too many, the view is not `usable`.
-    """
+    engine: Engine
+    copy: Copy
+    snapshot: Snapshot
+    latest: Callable[[], Copy | None]  # The cache's copy by now.
+    delta: Delta | None = None
 
-    def __init__(
-        self, engine: Engine, copy: Copy, snapshot: Snapshot, overlay: Overlay | None = None, *, usable: bool = True
-    ) -> None:
-        self.copy, self.snapshot = copy, snapshot
-        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._engine, self._overlay, self._usable = engine, overlay, usable
-        self._job: Job[Columns] | None = None
+    async def fold(self, query: EngineQuery) -> Fold | None:
+        try:
+            added, removed = await self.delta.rows(self.snapshot) if self.delta else ([], [])
+        except Unmerged:
+            if (latest := self.latest()) and latest.version != self.copy.version:
+                raise Overtaken(self.copy) from None
+            raise
+        return Fold(self.copy.layout, query, added, removed) if added or removed else None
 
-    def close(self) -> None:
-        self._usable = False
-        if not self.closed.done():
-            self.closed.set_result(None)
+    async def fetch(self, query: EngineQuery, max_rows: int, started: Job[Columns] | None = None) -> Fetch:
+        """`started` is this very query, begun early on this copy. It is used if no row that it reads is gone."""
+        fold = await self.fold(query)
+        rows = fold.stored_rows() if fold else None
+        if started and rows:
+            started.stop()
+        job = started if started and not rows else self.engine.fetch(query, max_rows, self.copy.guard, rows)
+        try:
+            return Fetch(self.copy, job, fold.partial_rows() if fold else [])
+        except BaseException:
+            job.stop()
+            raise
 
-    async def revoke(self) -> None:
-        """Let the query that is running end, and allow no other."""
-        self._usable = False
-        if self._job:
-            await self._job.ended()
-
-    def folded(self, query: EngineQuery) -> Rows | None:
-        """What the query reads, if not just the copy's table. Raises Unmerged."""
-        if not self._usable:
-            raise Unmerged
-        return self._overlay.rows(query) if self._overlay else None
-
-    def fetch(self, query: EngineQuery, max_rows: int, started: Job[Columns] | None = None) -> Job[Columns]:
-        """`started` is this very query, begun early on this copy. It is used if nothing has to be folded in."""
-        rows = self.folded(query)
-        self._job = started if started and rows is None else self._engine.fetch(query, max_rows, rows)
-        return self._job
-
-    async def distinct_values(self, column: Stored, roles: frozenset[int]) -> tuple[str | None, ...]:
-        query = EngineQuery(self.copy.layout.table, (column,), roles=roles)
-        known = {} if self.folded(query) else self.copy.distinct_values
+    async def distinct_values(self, column: Stored) -> tuple[str | None, ...]:
+        """They may include those of rows that the latest commits have deleted."""
+        query, known = EngineQuery(self.copy.layout.table, (column,)), self.copy.distinct_values
         if query not in known:
-            known[query] = await self.fetch(query, _MAX_DISTINCT_VALUES).result()
-        return known[query][0]
-
-    @property
-    def unmerged_changes(self) -> int:
-        return sum(each.changes for each in self._overlay.transactions) if self._overlay else 0
+            job = self.engine.fetch(query, _MAX_DISTINCT_VALUES, self.copy.guard)
+            known[query] = await Fetch(self.copy, job).result()
+        fold = await self.fold(query)
+        return tuple(dict.fromkeys([*known[query][0], *(text for (text,) in (fold.partial_rows() if fold else ()))]))

@@ -1,8 +1,8 @@
 """From transactions to their net effect on each mirror."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow
 
@@ -35,7 +35,7 @@ class Image(NamedTuple):
     origin: Row | None = None  # The key under which the mirror has the row's UNCHANGED values.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Changes:
     """For each key that was touched, its row or the fact that it is gone. For a bag, what came and went."""
 
@@ -48,13 +48,10 @@ class Changes:
         names = [column.name for column in self.mirror.columns]
         self._key = list(map(names.index, self.mirror.key or ()))
 
-    def copy(self) -> Self:
-        return replace(self, images=dict(self.images))
-
     def add(self, old: Row | None, new: Row | None) -> None:
         images, origin = self.images, None
         if old and new and UNCHANGED in new:
-            new = _filled(new, old)
+            new = filled(new, old)
         if self.mirror.is_bag:
             self.only_new = False
             for row, present in ((old, False), (new, True)):
@@ -66,7 +63,7 @@ class Changes:
             earlier = images.get(key)
             self.only_new &= earlier is not None
             if new and UNCHANGED in new:
-                new, origin = (_filled(new, earlier.row), earlier.origin) if earlier else (new, key)
+                new, origin = (filled(new, earlier.row), earlier.origin) if earlier else (new, key)
             images[key] = Image(tuple([cell if at in self._key else None for at, cell in enumerate(old)]), False)
         if new:
             images[tuple([new[at] for at in self._key])] = Image(new, True, origin)
@@ -76,7 +73,7 @@ class Changes:
         return dict(zip((column.name for column in self.mirror.columns), rows, strict=True))
 
     def to_arrow(self, columns: dict[str, Row]) -> pyarrow.Table:
-        """These columns as text, as `Mirror.conversions` reads them.
+        """Its `columns()`, as `Mirror.conversions` reads them.
 
         One with UNCHANGED values has a flag beside it, and then each row has its origin's key too.
         """
@@ -86,8 +83,7 @@ class Changes:
         }
         has_origins = False
         for column in self.mirror.columns:
-            if (cells := columns.get(column.name)) is None:
-                continue
+            cells = columns[column.name]
             if UNCHANGED in cells:
                 has_origins = True
                 arrays[f"{field_name(column)}_unchanged"] = pyarrow.array([cell is UNCHANGED for cell in cells])
@@ -153,7 +149,7 @@ def _picked(cells: list[Cell] | None, leaf: int, positions: list[int]) -> Row | 
     return tuple([cells[at] for at in positions])
 
 
-def _filled(row: Row, known: Row) -> Row:
+def filled(row: Row, known: Row) -> Row:
     """A TOASTed value is never NULL, so a NULL in `known` is one that it does not know."""
     return tuple(
         cell if cell is not UNCHANGED or other is None else other for cell, other in zip(row, known, strict=True)

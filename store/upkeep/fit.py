@@ -28,12 +28,6 @@ def fitted(layout: Layout, table: int, columns: Mapping[str, Row]) -> Layout:
     return replace(layout, mirrors=mirrors, dictionaries=dictionaries)
 
 
-def differing_columns(old: Layout, new: Layout, table: int) -> set[str]:
-    before, after = old.mirrors[table], new.mirrors[table]
-    coded = {column.name for column, each in old.dictionaries.items() if new.dictionaries.get(column) is not each}
-    return coded | {name for name, profile in before.profiles.items() if profile != after.profiles[name]}
-
-
 def same_storage(old: Layout, new: Layout) -> bool:
     """Whether the tables that hold one can hold the other as they are."""
     return (

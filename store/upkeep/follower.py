@@ -18,9 +18,10 @@ from store.manifest import save_manifest
 from store.replication.feed import Feed, Subscription
 from store.replication.spool import Transaction
 from store.snapshot import Snapshot
-from store.upkeep import fold, recluster
+from store.upkeep import recluster
 from store.upkeep.changes import Decoder
-from store.upkeep.fold import Overlay
+from store.upkeep.delta import MAX_CHANGES, Delta
+from store.upkeep.indexes import Indexes
 from store.upkeep.merge import Outgrown, merge
 from store.upkeep.reshape import reshape
 from store.view import View
@@ -28,13 +29,11 @@ from store.view import View
 log = logging.getLogger(__name__)
 
 _MERGE_SECONDS = 2  # A merge costs much the same for one row as for thousands.
-_VIEW_GRACE_SECONDS = 0.25
+_IN_USE_SECONDS = 60  # For this long after a statement, the delta is kept ready for the next.
 _RETRY_SECONDS = 0.25
 
 
 class Follower:
-    """No view may be older than `floor`: the snapshot that the copy has reached, or is being merged up to."""
-
     def __init__(
         self,
         definition: Definition,
@@ -44,7 +43,7 @@ class Follower:
         feed: Feed,
         engine: Engine,
     ) -> None:
-        self.copy, self.floor = copy, copy.snapshot
+        self.copy = copy
         self.watch = Watch(copy.layout.blueprint.catalog, sources, subscription.lose)
         self.subscription = subscription
         self.on_lost: Callable[[str], None] = lambda _: None
@@ -52,9 +51,8 @@ class Follower:
         self._definition, self._feed, self._engine = definition, feed, engine
         self._decoder = Decoder(copy.layout, sources)
         self._relations = {leaf.oid: leaf.relation for leaf in leaves_of(sources)}
-        self._overlay = Overlay(copy.layout)
-        self._views: set[View] = set()
-        self._reshaping = False
+        self._indexes = Indexes(engine, copy)
+        self._in_use_until = 0.0
         self._unmerged_changes = 0
         self._writing = asyncio.Lock()
         self._pending, self._urgent, self._merged = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -65,6 +63,7 @@ class Follower:
         feed.gate.watches.add(self.watch)
         backlog, subscription.backlog = subscription.backlog, []
         subscription.on_commit, subscription.on_lost = self._take, self._on_lost
+        self._delta = self._new_delta()
         for transaction in backlog:
             self._take(transaction)
 
@@ -85,23 +84,21 @@ class Follower:
         return bool(reading and not self.is_lost and self.watch in reading.intact and reading.snapshot.covers(snapshot))
 
     def view(self, snapshot: Snapshot) -> View:
-        """The snapshot must be proven, and cover `floor`."""
-        seen = self._seen_by(snapshot) if self._unmerged_changes <= fold.MAX_CHANGES else []
-        if seen and not self._reshaping and sum(each.size for each in seen) <= fold.MAX_BYTES:
-            self._overlay = self._overlay.up_to(seen, self._decoder)
-            view = View(self._engine, self.copy, snapshot, self._overlay)
-        else:
-            view = View(self._engine, self.copy, snapshot, usable=self._is_merged(snapshot))
-        self._views.add(view)
-        view.closed.add_done_callback(lambda _: self._views.discard(view))
-        return view
+        """The snapshot must be proven, and cover the copy's."""
+        self._in_use_until = time.monotonic() + _IN_USE_SECONDS
+        return View(self._engine, self.copy, snapshot, lambda: None if self.is_lost else self.copy, self._delta)
 
     def is_unchanged(self, earlier: Snapshot, later: Snapshot) -> bool:
-        return earlier.covers(self.floor) and all(earlier.sees(each.xid) for each in self._seen_by(later))
+        return earlier.covers(self.copy.snapshot) and all(earlier.sees(each.xid) for each in self._seen_by(later))
+
+    async def outlast(self, copy: Copy) -> None:
+        """Until the merge that has overtaken this copy is through."""
+        while not self.is_lost and self.copy.version == copy.version:
+            await self._merged.wait()
 
     async def settle(self, snapshot: Snapshot) -> None:
         """Until all that a proven snapshot sees has been merged, or the copy is lost."""
-        while not (self.is_lost or self._is_merged(snapshot)):
+        while not self.is_lost and any(snapshot.sees(each.xid) for each in self.subscription.backlog):
             self.awaited_since = self.awaited_since or time.monotonic()
             self._urgent.set()
             await self._merged.wait()
@@ -114,8 +111,13 @@ class Follower:
         while not (self.is_lost or self.subscription.saved_as):
             await self._merged.wait()
 
-    def _is_merged(self, snapshot: Snapshot) -> bool:
-        return not self._reshaping and not any(snapshot.sees(each.xid) for each in self.subscription.backlog)
+    def _new_delta(self) -> Delta:
+        return Delta(self.copy, self.subscription.backlog, self._decoder, self._indexes.get, self._urgent.set)
+
+    def _keep_ready(self) -> None:
+        if self.subscription.backlog and time.monotonic() < self._in_use_until:
+            self._delta.advance()
+            self._indexes.warm_up(self.copy)
 
     def _seen_by(self, snapshot: Snapshot) -> list[Transaction]:
         return [each for each in self.subscription.backlog if snapshot.sees(each.xid)]
@@ -130,12 +132,13 @@ class Follower:
         self.subscription.backlog.append(transaction)
         self._unmerged_changes += transaction.changes
         self._pending.set()
-        if self._unmerged_changes > fold.MAX_CHANGES / 2:
+        if self._unmerged_changes > MAX_CHANGES / 2:
             self._urgent.set()
+        self._keep_ready()
 
     async def _prove(self) -> Reading:
         while (barrier := self._feed.barrier) and not self.is_lost:
-            if self.is_proven(reading := await barrier.round(), self.floor):
+            if self.is_proven(reading := await barrier.round(), self.copy.snapshot):
                 return reading
             if self.watch in reading.intact:
                 self.subscription.lose("the server has lost commits that the cache holds")
@@ -165,38 +168,38 @@ class Follower:
     async def _merge(self, snapshot: Snapshot) -> None:
         subscription = self.subscription
         if transactions := self._seen_by(snapshot):
-            self.floor = snapshot
-            await self._outlast([view for view in self._views if not view.snapshot.covers(snapshot)])
 
-            def work(session: Session) -> Copy:
-                return replace(merge(session, self.copy, transactions, self._decoder, self._log), snapshot=snapshot)
+            def merged(copy: Copy, session: Session) -> Copy:
+                return replace(merge(session, copy, transactions, self._decoder, self._log), snapshot=snapshot)
 
             try:
-                await self._write(work)
+                await self._write(partial(merged, self.copy))
             except Outgrown:
-                await self._reshape(transactions)
-                await self._write(work)
-            self._reshaping = False
+                log.info('cache "%s" is being reshaped for new values', self._definition.name)
+                await self._stop_sorting()
+                await self._write(
+                    lambda session: merged(reshape(session, self.copy, transactions, self._decoder), session)
+                )
             subscription.backlog = [each for each in subscription.backlog if not snapshot.sees(each.xid)]
+            self._delta.stop()
+            self._indexes.forget(self._delta, transactions)
+            self._delta = self._new_delta()
+            self._keep_ready()
         elif not subscription.saved_as:
             await self._write(lambda _: self.copy)
         subscription.saved_as = self.copy.layout.table
         self._unmerged_changes = sum(each.changes for each in subscription.backlog)
         if not subscription.backlog:
             self._pending.clear()
-        self._overlay, self.awaited_since = Overlay(self.copy.layout), None
+        self.awaited_since = None
         self._wake()
 
-    async def _reshape(self, transactions: list[Transaction]) -> None:
-        log.info('cache "%s" is being reshaped for new values', self._definition.name)
-        self._reshaping = True
+    async def _stop_sorting(self) -> None:
         if sorting := self._sorting:
             sorting.cancel()
             await asyncio.wait([sorting])
             self._sorting = self._log = None
-        await self._outlast(list(self._views))
-        await self._engine.keep(partial(recluster.discard, self.copy.layout))
-        await self._write(lambda session: reshape(session, self.copy, transactions, self._decoder))
+            await self._engine.keep(partial(recluster.discard, self.copy.layout))
 
     async def _recluster(self) -> None:
         layout = self.copy.layout
@@ -220,14 +223,6 @@ class Follower:
 
         self.copy = await self._engine.keep(run)
 
-    async def _outlast(self, views: list[View]) -> None:
-        """A client can stall its statement, so views have a grace period. Their queries are never cut short."""
-        if views:
-            await asyncio.wait([view.closed for view in views], timeout=_VIEW_GRACE_SECONDS)
-        for view in views:
-            if not view.closed.done():
-                await view.revoke()
-
     def _on_lost(self, reason: str) -> None:
         self._stop()
         self.on_lost(reason)
@@ -237,6 +232,8 @@ class Follower:
         self._feed.gate.watches.discard(self.watch)
         for task in filter(None, (self._task, self._sorting)):
             task.cancel()
+        self._delta.stop()
+        self._indexes.stop()
         self._wake()
 
     def _wake(self) -> None:

@@ -60,7 +60,14 @@ def merge(session: Session, copy: Copy, transactions: Sequence[Transaction], dec
     rows = copy.rows + added - removed
     if census != layout.census or abs(rows - layout.rows) > _ESTIMATE_DRIFT * layout.rows:
         layout = replace(layout, census=census, rows=rows)
-    return replace(copy, layout=layout, rows=rows, unsorted=copy.unsorted + added)
+    return next_version(replace(copy, layout=layout, rows=rows, unsorted=copy.unsorted + added), session)
+
+
+def next_version(copy: Copy, session: Session) -> Copy:
+    """Once this commits, a query that was meant for the old version fails to bind."""
+    later = replace(copy, version=(copy.version or 0) + 1)
+    session.execute(f"DROP TYPE IF EXISTS {copy.version_type}; CREATE TYPE {later.version_type} AS BOOLEAN")
+    return later
 
 
 def delete_sql(table: str, keys: str, names: dict[str, str]) -> str:

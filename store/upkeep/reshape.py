@@ -1,7 +1,7 @@
 """Giving a copy the columns that coming values need, without reading PostgreSQL again. It blocks.
 
 A longer fraction, a NaN or a dictionary that has grown too large each make the mirror's column another
-type, or the wide table's. No statement may read the copy meanwhile.
+type, or the wide table's.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,8 @@ from dataclasses import replace
 
 from catalog.types import Kind
 from pgwire.errors import PgError, SqlState
-from rewriter.scalars import Stored
 from store.copy import Copy
 from store.derive import derive
-from store.dialect import to_text
 from store.engine import Session
 from store.loading import with_estimates
 from store.mirror import DIGEST, Mirror, select_list
@@ -40,17 +38,9 @@ def _convert(session: Session, old: Mirror, new: Mirror) -> None:
         # The engine prints floats otherwise than the stream does, so changes would not find their rows.
         raise PgError(SqlState.FEATURE_NOT_SUPPORTED, f"a key of {old.table.name} has an odd value")
     if changed:
-        printed = {"present": "present"} | {each.name: _printed(each) for each in old.stored.values()}
+        printed = {"present": "present"} | old.printed()
         kept = {DIGEST: DIGEST} if old.is_bag else {}
         session.execute(
             f"CREATE OR REPLACE TABLE {new.name} AS SELECT {select_list(new.conversions() | kept)} "
             f"FROM (SELECT {select_list(printed | kept)} FROM {old.name}) batch"
         )
-
-
-def _printed(column: Stored) -> str:
-    """As PostgreSQL prints it: a number with its own scale."""
-    text, scale = to_text(column.name, column.form), column.form.shown_scale
-    if not isinstance(scale, Stored) or not column.form.scale:
-        return text
-    return f"rtrim(left({text}, length({text}) - {column.form.scale} + {scale.name}), '.')"

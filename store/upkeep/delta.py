@@ -1,0 +1,226 @@
+"""The wide rows that a backlog adds to a copy and takes from it, worked out in memory, a transaction at a time.
+
+Like PostgreSQL's own rows, each is stamped with the transactions that made and ended it, so one delta serves
+every snapshot.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from rewriter.tree import Ref
+from store.copy import Copy
+from store.engine import EngineError
+from store.replication.spool import Transaction
+from store.snapshot import Snapshot
+from store.upkeep.changes import Changes, Decoder, Row, filled
+from store.upkeep.fit import may_reach_old_facts
+from store.upkeep.index import Index, Key, Unindexed
+from store.upkeep.patched import Pairs, Patched
+
+# Past these a merge is cheaper, and the event loop would be held up.
+MAX_CHANGES = 5_000
+_MAX_BYTES = 4 << 20
+_MAX_WIDE_ROWS = 30_000
+_ROWS_PER_TURN = 250
+
+Parts = tuple[Row | None, ...]  # For each role, its row if it matched.
+
+
+class Unmerged(Exception):
+    """The query cannot be answered until the changes have been merged."""
+
+
+@dataclass(slots=True)
+class _Version:
+    parts: Parts
+    made_by: int | None  # None for a row that the copy stores.
+    ended_by: int | None = None
+
+
+class Delta:
+    """Takes `backlog` in order as it grows, until it meets what only a merge can apply. Then it calls `on_stuck`."""
+
+    def __init__(
+        self,
+        copy: Copy,
+        backlog: list[Transaction],
+        decoder: Decoder,
+        index: Callable[[int, tuple[str, ...]], Index],
+        on_stuck: Callable[[], None],
+    ) -> None:
+        self.copy, self.backlog = copy, backlog
+        self.taken = 0  # Of the backlog.
+        self.tables = {oid: Patched(copy, mirror, index) for oid, mirror in copy.layout.mirrors.items()}
+        self._decoder, self._on_stuck = decoder, on_stuck
+        self._shape = copy.layout.shape
+        self._by_role = [self.tables[role.table.oid] for role in self._shape.roles]
+        self._versions: list[_Version] = []
+        self._current: dict[Key, list[_Version]] = {}  # By fact.
+        self._moves_dimensions: set[int] = set()  # Transactions.
+        self._changes = self._size = 0
+        self._is_stuck = False
+        self._task: asyncio.Task[None] | None = None
+        self._progress = asyncio.Event()
+
+    def advance(self) -> None:
+        if not self._is_stuck and (self._task is None or self._task.done()):
+            self._task = asyncio.create_task(self._take_all())
+
+    def stop(self) -> None:
+        self._is_stuck = True
+        self._progress.set()
+        if self._task:
+            self._task.cancel()
+
+    async def rows(self, snapshot: Snapshot) -> tuple[list[Parts], list[Parts]]:
+        """The rows that this snapshot has and the copy lacks, and the reverse. Raises Unmerged."""
+        backlog = self.backlog
+        end = next((at + 1 for at in reversed(range(len(backlog))) if snapshot.sees(backlog[at].xid)), 0)
+        while self.taken < end:
+            if self._is_stuck:
+                raise Unmerged
+            self.advance()
+            self._progress.clear()
+            await self._progress.wait()
+        seen = {each.xid for each in backlog[:end] if snapshot.sees(each.xid)}
+        if len(seen) < end:  # Commits can become visible out of order. Only those of facts alone commute.
+            first = next(at for at, each in enumerate(backlog) if each.xid not in seen)
+            if any(each.xid in self._moves_dimensions for each in backlog[first:end]):
+                raise Unmerged
+        added = [each.parts for each in self._versions if each.made_by in seen and each.ended_by not in seen]
+        return added, [each.parts for each in self._versions if each.made_by is None and each.ended_by in seen]
+
+    async def _take_all(self) -> None:
+        try:
+            while waiting := self.backlog[self.taken :]:
+                self._changes += sum(each.changes for each in waiting)
+                self._size += sum(each.size for each in waiting)
+                if self._changes > MAX_CHANGES or self._size > _MAX_BYTES:
+                    raise Unmerged
+                decoded = [self._decode(each) for each in waiting]
+                await self._find_old_rows([batch for batches in decoded for batch in batches])
+                for transaction, batches in zip(waiting, decoded, strict=True):
+                    await self._take(transaction.xid, batches)
+                    self.taken += 1
+                    self._progress.set()
+        except (Unmerged, Unindexed, EngineError):
+            self._on_stuck()
+        finally:
+            self._is_stuck |= self.taken < len(self.backlog)
+            self._progress.set()
+
+    def _decode(self, transaction: Transaction) -> list[Changes]:
+        batches = []
+        for batch in self._decoder.batches(self.copy.layout, [transaction]):
+            if not isinstance(batch, Changes) or (batch.mirror.is_bag and not self._only_adds_facts(batch)):
+                raise Unmerged
+            batches.append(batch)
+        return batches
+
+    def _only_adds_facts(self, batch: Changes) -> bool:
+        is_dimension = any(role.table == batch.mirror.table for role in self._shape.roles[1:])
+        return not is_dimension and all(image.present for image in batch.images.values())
+
+    async def _find_old_rows(self, batches: list[Changes]) -> None:
+        """For all the waiting transactions at once."""
+        for table in self.tables.values():
+            own = (batch for batch in batches if batch.mirror is table.mirror and not batch.only_new)
+            if not table.mirror.is_bag:
+                await table.load(table.identity, [image.row for batch in own for image in batch.images.values()])
+
+    async def _take(self, xid: int, batches: list[Changes]) -> None:
+        """End the affected facts' rows as they were, patch the mirrors, and join those facts again."""
+        fact = self._by_role[0]
+        appended = [image.row for batch in batches if batch.mirror.is_bag for image in batch.images.values()]
+        changes = {batch.mirror.table.oid: self._old_and_new(batch) for batch in batches if not batch.mirror.is_bag}
+        before = await self._affected(xid, changes)
+        if len(self._versions) + 2 * len(before) > _MAX_WIDE_ROWS:
+            raise Unmerged
+        self._add(await self._join([row for key, row in before.items() if row and key not in self._current]), None)
+        for key in before:
+            for version in self._current.get(key, ()):
+                version.ended_by = xid
+            self._current[key] = []
+        for oid, pairs in changes.items():
+            self.tables[oid].patch(pairs)
+        now = [row for key, old in before.items() if (row := fact.patches.get(key, old))]
+        self._add(await self._join(now + appended), xid)
+
+    async def _affected(self, xid: int, changes: dict[int, Pairs]) -> dict[Key, Row | None]:
+        """The facts that changed or that reach a changed dimension row, as they were."""
+        fact, layout = self._by_role[0], self.copy.layout
+        if any(census.unreferenced == 0 for census in layout.census):  # Only a merge counts these.
+            raise Unmerged
+        before = {key: old for key, (old, _) in changes.get(fact.mirror.table.oid, {}).items()}
+        for role in range(1, len(self._by_role)):
+            if pairs := changes.get(self._shape.roles[role].table.oid, {}).values():
+                self._moves_dimensions.add(xid)
+                if may_reach_old_facts(layout, role, only_new=not any(old for old, _ in pairs)):
+                    reached = await self._facts_reaching(role, [row for pair in pairs for row in pair if row])
+                    before |= {fact.key_of(row): row for row in reached}
+        return before
+
+    def _old_and_new(self, batch: Changes) -> Pairs:
+        table, pairs = self.tables[batch.mirror.table.oid], {}
+        for row, present, origin in sorted(batch.images.values(), key=lambda image: image.present):
+            old = None if batch.only_new else table.identified(table.key_of(row))
+            if origin and (source := table.identified(table.identity.key(origin) or ())):
+                row = filled(row, source)
+            pairs[table.key_of(row)] = old, row if present else None
+        return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+    async def _facts_reaching(self, role: int, rows: list[Row]) -> list[Row]:
+        """Or more, if a link spans several roles: it follows only the last of them."""
+        while role:
+            link = self._shape.roles[role].link
+            parent = max(source.relation for source, _ in link)
+            sources, owns = zip(*(pair for pair in link if pair[0].relation == parent), strict=True)
+            table, wanted = self._by_role[parent], set(map(self._by_role[role].index(_names(owns)).values, rows))
+            index = table.index(_names(sources))
+            await index.load(self.copy, wanted)
+            role, rows = parent, [row for key in set(map(index.key, wanted)) for row in table.matching(index, key)]
+        if rows and self._by_role[0].mirror.is_bag:
+            raise Unmerged
+        return rows
+
+    async def _join(self, facts: list[Row]) -> list[Parts]:
+        joined: list[Parts] = [(fact,) for fact in facts]
+        for number in range(1, len(self._by_role) if facts else 0):
+            if len(joined := await self._join_role(number, joined)) > _MAX_WIDE_ROWS:
+                raise Unmerged
+        required = [number for number, role in enumerate(self._shape.roles) if role.required]
+        return [parts for parts in joined if all(parts[number] is not None for number in required)]
+
+    async def _join_role(self, number: int, rows: list[Parts]) -> list[Parts]:
+        """A LEFT join. Plans trust the census, so a row that belies it has to be merged and counted first."""
+        role, table, census = self._shape.roles[number], self._by_role[number], self.copy.layout.census[number]
+        own = _names(column for _, column in role.link)
+        index = table.index(own)
+        cells = [(source.relation, self._by_role[source.relation].position(source.name)) for source, _ in role.link]
+        wanted = [tuple([row[at] if (row := parts[parent]) else None for parent, at in cells]) for parts in rows]
+        await index.load(self.copy, wanted)
+        joined: list[Parts] = []
+        for count, (parts, values) in enumerate(zip(rows, wanted, strict=True), 1):
+            if matches := table.matching(index, key := index.key(values)):
+                if len(matches) > 1 and not census.repeated and role.table.is_unique(set(own)):
+                    raise Unmerged
+                joined += [(*parts, match) for match in matches]
+            elif all(parts[parent] for parent, _ in cells) and not (census.orphans if key else census.unmatched):
+                raise Unmerged
+            else:
+                joined.append((*parts, None))
+            if count % _ROWS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        return joined
+
+    def _add(self, rows: Sequence[Parts], made_by: int | None) -> None:
+        fact = self._by_role[0]
+        for parts in rows:
+            self._versions.append(version := _Version(parts, made_by))
+            if parts[0] and not fact.mirror.is_bag:
+                self._current.setdefault(fact.key_of(parts[0]), []).append(version)
+
+
+def _names(columns: Iterable[Ref]) -> tuple[str, ...]:
+    return tuple(column.name for column in columns)

@@ -1,0 +1,201 @@
+"""Engine queries over a few rows of text, in Python. DuckDB would take longer to plan than this takes to run.
+
+Numbers and booleans become Python's own. Everything else stays text: in ISO style and UTC, even dates and
+timestamps sort as their text does, the infinite ones included.
+"""
+
+import decimal
+import operator
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from functools import lru_cache, partial
+from typing import Any, Generic, TypeVar
+
+from catalog.types import FLOAT4, Kind
+from rewriter.scalars import COMPARE, EngineQuery, Form, Measure, OneOf, Op, Operation, Scalar, Stored, Value
+from store.dialect import moment_text
+from store.forms import Profile, widened
+
+Row = TypeVar("Row")
+Datum = Any  # None, bool, int, Decimal, float or str, according to its form.
+_Function = Callable[[Row], Datum]
+
+_EXACT = decimal.Context(prec=100)  # No form has half as many digits.
+_FLOAT4 = struct.Struct("f")
+
+
+class Misfit(Exception):
+    """A value is outside the form on which the query was planned."""
+
+
+class Program(Generic[Row]):
+    """`column` gives the function that reads a stored column's text from a row."""
+
+    def __init__(self, query: EngineQuery, column: Callable[[str], Callable[[Row], str | None]]) -> None:
+        self._column, self._query = column, query
+        self._tests = list(map(self._compile, query.filter))
+        self._keys = [self._printed(output) for output in query.outputs if not isinstance(output, Measure)]
+        self._measures = [self._measure(output) for output in query.outputs if isinstance(output, Measure)]
+
+    def passing(self, rows: list[Row]) -> list[Row]:
+        with decimal.localcontext(_EXACT):
+            for test in self._tests:
+                rows = list(filter(test, rows))
+        return rows
+
+    def run(self, rows: list[Row]) -> list[tuple[str | None, ...]]:
+        results = []
+        with decimal.localcontext(_EXACT):
+            groups: dict[tuple[Any, ...], list[Row]] = {}
+            for number, row in enumerate(self.passing(rows)):
+                apart = 0 if self._query.grouped else number
+                groups.setdefault((*[key(row) for key in self._keys], apart), []).append(row)
+            for key, group in groups.items():
+                keys, measures = iter(key), (measure(group) for measure in self._measures)
+                results.append(tuple(next(measures if isinstance(o, Measure) else keys) for o in self._query.outputs))
+        return results
+
+    def _printed(self, scalar: Scalar) -> Callable[[Row], str | None]:
+        value, form = self._compile(scalar), scalar.form
+        return lambda row: _text(value(row), form)
+
+    def _measure(self, measure: Measure) -> Callable[[list[Row]], str | None]:
+        args, op = list(map(self._compile, measure.args)), measure.op
+        test = self._compile(measure.filter) if measure.filter else lambda _: True
+
+        def aggregate(group: list[Row]) -> str | None:
+            inputs = [values for row in filter(test, group) if None not in (values := [arg(row) for arg in args])]
+            if op is Op.COUNT or not inputs:
+                return str(len(inputs)) if op is Op.COUNT else None
+            if op is Op.SUM:
+                return _text(sum(value for (value,) in inputs), measure.form)
+            choose = min if op in (Op.MIN, Op.AT_MIN) else max
+            return _text(choose(inputs, key=operator.itemgetter(-1))[0], measure.form)
+
+        return aggregate
+
+    def _compile(self, scalar: Scalar) -> _Function[Row]:
+        match scalar:
+            case Stored(name, form):
+                text_of, read = self._column(name), _reader(form)
+                return lambda row: None if (text := text_of(row)) is None else read(text)
+            case Value():
+                constant = _constant(scalar)
+                return lambda _: constant
+            case OneOf(column, texts):
+                value, read = self._compile(column), _reader(column.form)
+                wanted = {None if text is None else read(text) for text in texts}
+                return lambda row: value(row) in wanted
+            case Operation(Op.IN, (subject, *items)):
+                return _membership(self._compile(subject), {self._compile(item)(None) for item in items})  # type: ignore[arg-type]
+        args = list(map(self._compile, scalar.args))
+        if scalar.op in _NULL_AWARE:
+            combine = _NULL_AWARE[scalar.op]
+            return lambda row: combine([arg(row) for arg in args])
+        if len(args) == 1:
+            (only,), convert = args, operator.not_ if scalar.op is Op.NOT else partial(_cast, scalar)
+            return lambda row: None if (a := only(row)) is None else convert(a)
+        (left, right), apply = args, _BINARY[scalar.op]
+        return lambda row: None if (a := left(row)) is None or (b := right(row)) is None else apply(a, b)
+
+
+def _reader(form: Form) -> Callable[[str], Datum]:
+    if form.kind is Kind.INTEGER:
+        bound = form.bound
+
+        def read_integer(text: str) -> int:
+            if -bound <= (number := int(text)) <= bound:
+                return number
+            raise Misfit
+
+        return read_integer
+    if form.kind is Kind.BOOLEAN:
+        return lambda text: text[0] == "t"
+    if form.kind not in (Kind.NUMERIC, Kind.FLOAT, Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+        return str
+    fitting: Profile = widened(form, [])
+
+    @lru_cache(4096)
+    def read(text: str) -> Datum:
+        if widened(form, ["0" if form.kind is Kind.FLOAT and text == "0.0" else text]) != fitting:
+            raise Misfit
+        if form.type.oid == FLOAT4.oid:
+            return _FLOAT4.unpack(_FLOAT4.pack(float(text)))[0]
+        return float(text) if form.kind is Kind.FLOAT else Decimal(text) if form.kind is Kind.NUMERIC else text
+
+    return read
+
+
+def _text(value: Datum, form: Form) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return f"{Decimal(value):.{form.scale}f}" if form.kind is Kind.NUMERIC else str(value).lower()
+
+
+def _constant(constant: Value) -> Datum:
+    value, kind = constant.value, constant.form.kind
+    if value is None or kind not in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+        return value
+    text = moment_text(constant)
+    return text + "+00" if kind is Kind.TIMESTAMPTZ and isinstance(value, int) else text
+
+
+def _cast(cast: Operation, value: Datum) -> Datum:
+    if cast.form.kind is Kind.FLOAT:
+        return float(value)
+    is_day = cast.form.kind is Kind.TIMESTAMP and cast.args[0].form.kind is Kind.DATE and not value.endswith("infinity")
+    return f"{value} 00:00:00" if is_day else value
+
+
+def _membership(subject: _Function[Row], items: set[Datum]) -> _Function[Row]:
+    otherwise = None if None in items else False
+    return lambda row: None if (value := subject(row)) is None else value in items or otherwise
+
+
+def _connective(decisive: bool, values: Sequence[Datum]) -> bool | None:
+    return decisive if decisive in values else None if None in values else not decisive
+
+
+def _case(values: Sequence[Datum]) -> Datum:
+    return next((then for when, then in zip(values[:-1:2], values[1::2], strict=True) if when), values[-1])
+
+
+def _like(text: str, pattern: str) -> bool:
+    first, *rest = pattern.split("%")
+    if not rest or not text.startswith(first):
+        return text == pattern
+    at = len(first)
+    for part in rest[:-1]:
+        if (found := text.find(part, at)) < 0:
+            return False
+        at = found + len(part)
+    return text.endswith(rest[-1], at)
+
+
+def _divide(dividend: int, divisor: int) -> int:
+    return dividend // divisor if dividend >= 0 else -(-dividend // divisor)
+
+
+def _set(values: Iterable[Datum]) -> list[Datum]:
+    return [value for value in values if value is not None]
+
+
+_NULL_AWARE: dict[Op, Callable[[Sequence[Datum]], Datum]] = {
+    Op.AND: partial(_connective, False),
+    Op.OR: partial(_connective, True),
+    Op.IS_NULL: lambda values: values[0] is None,
+    Op.IS_TRUE: lambda values: values[0] is True,
+    Op.IS_DISTINCT: lambda values: values[0] != values[1],
+    Op.GREATEST: lambda values: max(_set(values), default=None),
+    Op.CASE: _case,
+}
+_BINARY: dict[Op, Callable[[Any, Any], Datum]] = {
+    **COMPARE,
+    Op.LIKE: _like,
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: _divide,
+    Op.MODULO: lambda dividend, divisor: dividend - divisor * _divide(dividend, divisor),
+}
