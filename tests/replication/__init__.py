@@ -1,0 +1,1 @@
+"""Caches that follow every commit, and those that cannot."""
