@@ -1,0 +1,125 @@
+"""A persistent slot spares a reload after a restart or a cut, but only if it has kept every change."""
+
+import os
+import signal
+
+import pytest
+
+from tests.replication.rig import NEW_SALE, server_setting
+from tests.support.waiting import wait_until
+
+WRITES = f"""
+{NEW_SALE}; UPDATE sale SET amount = amount + 1 WHERE sale_id % 7 = 0;
+DELETE FROM sale WHERE sale_id = (SELECT min(sale_id) FROM sale); UPDATE city SET name = name || '!' WHERE city_id = 2
+"""
+CUT = "SELECT pg_terminate_backend(active_pid, 10000) FROM pg_replication_slots WHERE database = current_database()"
+
+
+def test_a_restart_is_warm_after_sigterm_and_after_sigkill(durable_sales):
+    db = durable_sales
+    # With no key, a change that is applied twice would show.
+    db.direct.must("ALTER TABLE other REPLICA IDENTITY FULL")
+    db.proxied.must("CREATE CACHE others FOR TABLE other")
+    writes, count = f"{WRITES}; INSERT INTO other VALUES (1)", "SELECT count(*) FROM other"
+    open_writer = db.connect(proxied=False)
+    for kill in (False, True):
+        db.follows(writes)
+        db.caches()  # Merges that write. The next is still only in memory when the proxy ends.
+        db.follows(writes)
+        open_writer.must("BEGIN; INSERT INTO other VALUES (2)")
+        with db.proxy_down(kill):
+            db.direct.must(writes)
+        db.recovers()
+        db.recovers(count)
+        open_writer.must("COMMIT")
+        db.check(count)
+        assert (db.builds(), db.builds("others")) == (1, 1), f"reloaded, with kill={kill}"
+
+
+@pytest.mark.parametrize(
+    ("statements", "kill"),
+    [
+        (["ALTER TABLE sale ALTER amount TYPE int USING amount * 2"], False),
+        (["ALTER PUBLICATION {name} DROP TABLE sale", WRITES, "ALTER PUBLICATION {name} ADD TABLE sale"], False),
+        (["DROP PUBLICATION {name}", WRITES], True),
+        ([WRITES, "SELECT pg_drop_replication_slot('{name}')"], False),
+        ([WRITES, "SELECT pg_replication_slot_advance('{name}', pg_current_wal_lsn())"], True),
+    ],
+    ids=["rewrite", "unpublished for a while", "dropped publication", "dropped slot", "advanced slot"],
+)
+def test_a_restart_reloads_if_the_slot_cannot_tell_all_that_happened(durable_sales, statements, kill):
+    db = durable_sales
+    (name,) = db.slots()
+    with db.proxy_down(kill):
+        for statement in statements:
+            db.direct.must(statement.format(name=name))
+    db.recovers()
+    assert db.builds() > 1
+    db.follows(WRITES)
+
+
+def test_a_restart_reloads_if_the_server_has_discarded_the_slots_log(durable_sales):
+    db = durable_sales
+
+    def is_lost():
+        for statement in (WRITES, "SELECT pg_switch_wal()", "CHECKPOINT"):
+            db.direct.must(statement)
+        return db.slots("wal_status") == ["lost"]
+
+    with db.proxy_down():
+        db.direct.must("ALTER SYSTEM SET max_slot_wal_keep_size = '1MB'")
+        db.direct.must("SELECT pg_reload_conf()")
+        wait_until(is_lost)
+    db.recovers()
+    db.follows()
+
+
+def test_a_temporary_slot_dies_with_its_proxy(sales):
+    with sales.proxy_down(kill=True):
+        assert sales.slots() == []
+        sales.direct.must(WRITES)
+    sales.recovers()
+    assert sales.builds() == 2
+    sales.follows()
+
+
+def test_a_cut_stream_resumes_a_persistent_slot(durable_sales):
+    db = durable_sales
+    for _ in range(2):
+        db.follows(WRITES)
+        assert db.column(CUT) == ["t"]
+        db.direct.must(WRITES)
+        db.recovers()
+    assert db.builds() == 1
+
+
+def test_a_cut_stream_costs_a_temporary_slot_a_reload(sales):
+    assert sales.column(CUT) == ["t"]
+    sales.direct.must(WRITES)
+    sales.recovers()
+    assert sales.builds() == 2
+    sales.follows()
+
+
+def test_a_frozen_proxy_loses_its_temporary_slot_and_knows_it_on_waking(sales):
+    os.kill(sales.proxy.pid, signal.SIGSTOP)
+    try:
+        with server_setting(sales.server, "wal_sender_timeout", "100ms"):
+            wait_until(lambda: not sales.slots())
+        sales.direct.must(WRITES)
+    finally:
+        os.kill(sales.proxy.pid, signal.SIGCONT)
+    sales.recovers()
+    sales.follows()
+
+
+@pytest.mark.parametrize("fixture", ["sales", "durable_sales"])
+def test_a_dropped_publication_is_made_again(request, fixture):
+    """Up to PostgreSQL 17 that ends the stream. From 18 the stream goes on, and skips the changes."""
+    db = request.getfixturevalue(fixture)
+    (name,) = db.slots()
+    for replacement in ("", f"CREATE PUBLICATION {name} FOR TABLE sale, city"):
+        db.direct.must(f"DROP PUBLICATION {name}; {WRITES}; {replacement}")
+        db.recovers()
+        assert db.published() == {"sale", "city"}
+        db.follows(WRITES)
