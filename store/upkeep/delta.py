@@ -99,7 +99,7 @@ class Delta:
                 if self._changes > MAX_CHANGES or self._size > _MAX_BYTES:
                     raise Unmerged
                 decoded = [self._decode(each) for each in waiting]
-                await self._find_old_rows([batch for batches in decoded for batch in batches])
+                await self._prefetch([batch for batches in decoded for batch in batches])
                 for transaction, batches in zip(waiting, decoded, strict=True):
                     await self._take(transaction.xid, batches)
                     self.taken += 1
@@ -122,12 +122,24 @@ class Delta:
         is_dimension = any(role.table == batch.mirror.table for role in self._shape.roles[1:])
         return not is_dimension and all(image.present for image in batch.images.values())
 
-    async def _find_old_rows(self, batches: list[Changes]) -> None:
-        """For all the waiting transactions at once."""
+    async def _prefetch(self, batches: list[Changes]) -> None:
+        """For all the waiting transactions at once: the rows that they replace, and what their facts link to."""
+        facts: list[Row] = []
         for table in self.tables.values():
-            own = (batch for batch in batches if batch.mirror is table.mirror and not batch.only_new)
-            if not table.mirror.is_bag:
-                await table.load(table.identity, [image.row for batch in own for image in batch.images.values()])
+            own = [batch for batch in batches if batch.mirror is table.mirror]
+            replacing = [image.row for batch in own if not batch.only_new for image in batch.images.values()]
+            if replacing and not table.mirror.is_bag:
+                await table.load(table.identity, replacing)
+                if table is self._by_role[0]:
+                    facts += filter(None, (table.identified(table.key_of(row)) for row in replacing))
+        if len(batches) > 1:
+            new = (batch.images.values() for batch in batches if batch.mirror is self._by_role[0].mirror)
+            facts += (image.row for images in new for image in images if image.present and not image.origin)
+            for number, role in enumerate(self._shape.roles):
+                if {source.relation for source, _ in role.link} == {0}:
+                    sources, owns = zip(*role.link, strict=True)
+                    link = self._by_role[0].index(_names(sources)).values
+                    await self._by_role[number].index(_names(owns)).load(self.copy, map(link, facts))
 
     async def _take(self, xid: int, batches: list[Changes]) -> None:
         """End the affected facts' rows as they were, patch the mirrors, and join those facts again."""

@@ -19,7 +19,7 @@ from store.replication.feed import Feed, Subscription
 from store.replication.spool import Transaction
 from store.snapshot import Snapshot
 from store.upkeep import recluster
-from store.upkeep.changes import Decoder
+from store.upkeep.changes import Decoder, Row
 from store.upkeep.delta import MAX_CHANGES, Delta
 from store.upkeep.indexes import Indexes
 from store.upkeep.merge import Outgrown, merge
@@ -51,7 +51,7 @@ class Follower:
         self._definition, self._feed, self._engine = definition, feed, engine
         self._decoder = Decoder(copy.layout, sources)
         self._relations = {leaf.oid: leaf.relation for leaf in leaves_of(sources)}
-        self._indexes = Indexes(engine, copy)
+        self._indexes = Indexes(engine, lambda: self.copy)
         self._in_use_until = 0.0
         self._unmerged_changes = 0
         self._writing = asyncio.Lock()
@@ -117,7 +117,7 @@ class Follower:
     def _keep_ready(self) -> None:
         if self.subscription.backlog and time.monotonic() < self._in_use_until:
             self._delta.advance()
-            self._indexes.warm_up(self.copy)
+            self._indexes.warm_up()
 
     def _seen_by(self, snapshot: Snapshot) -> list[Transaction]:
         return [each for each in self.subscription.backlog if snapshot.sees(each.xid)]
@@ -168,9 +168,12 @@ class Follower:
     async def _merge(self, snapshot: Snapshot) -> None:
         subscription = self.subscription
         if transactions := self._seen_by(snapshot):
+            changed: dict[int, list[Row] | None] = {}
 
             def merged(copy: Copy, session: Session) -> Copy:
-                return replace(merge(session, copy, transactions, self._decoder, self._log), snapshot=snapshot)
+                copy, dimension_rows = merge(session, copy, transactions, self._decoder, self._log)
+                changed.update(dimension_rows)
+                return replace(copy, snapshot=snapshot)
 
             try:
                 await self._write(partial(merged, self.copy))
@@ -182,7 +185,7 @@ class Follower:
                 )
             subscription.backlog = [each for each in subscription.backlog if not snapshot.sees(each.xid)]
             self._delta.stop()
-            self._indexes.forget(self._delta, transactions)
+            self._indexes.forget(changed)
             self._delta = self._new_delta()
             self._keep_ready()
         elif not subscription.saved_as:

@@ -35,7 +35,7 @@ class Index:
 
     def __init__(self, engine: Engine, mirror: Mirror, columns: tuple[str, ...]) -> None:
         self.rows: dict[Key, tuple[Row, ...]] = {}
-        self.generation = 0  # Counts the times that rows were forgotten.
+        self._during_fetches: dict[int, list[set[Key | None] | None]] = {}  # What each has been overtaken by.
         self._engine, self._table, self._columns = engine, mirror.table.oid, columns
         self._positions = list(map(list(mirror.stored).index, columns))
         self._canonical = [_CANONICAL.get(mirror.stored[name].form.type.kind, str) for name in columns]
@@ -62,30 +62,40 @@ class Index:
 
     async def load_all(self, copy: Copy) -> None:
         """Spares a query for each new fact. Raises Unindexed if the table is too large."""
-        self.rows |= await self._fetch(copy, [], self._max_rows)
+        found = await self._fetch(copy, [], self._max_rows)
+        self.rows |= found
 
     def forget(self, rows: Iterable[Row] | None) -> None:
         """The keys of these rows, or all of them."""
-        self.generation += 1
-        for row in rows or ():
-            self.rows.pop(self.key(self.values(row)) or (), None)
-        if rows is None:
+        keys = None if rows is None else {self.key(self.values(row)) for row in rows}
+        for changes in self._during_fetches.values():
+            changes.append(keys)
+        if keys is None:
             self.rows, self._size = {}, 0
+        for key in filter(None, keys or ()):
+            self.rows.pop(key, None)
 
     @property
     def is_full(self) -> bool:
         return len(self.rows) > 2 * self._max_rows or self._size > 2 * _MAX_KEPT_CHARACTERS
 
     async def _fetch(self, copy: Copy, tests: list[str], max_rows: int) -> dict[Key, tuple[Row, ...]]:
-        mirror, generation = copy.layout.mirrors[self._table], self.generation
+        mirror = copy.layout.mirrors[self._table]
         rows = f"FROM {mirror.name} WHERE {' AND '.join([copy.guard or 'TRUE', *tests])}"
         select = f"SELECT {', '.join(mirror.printed().values())} {rows}"
+        changes: list[set[Key | None] | None] = []
+        self._during_fetches[id(changes)] = changes
         try:
             found, size = await self._engine.read(partial(self._grouped, select, None if tests else rows, max_rows))
         except ResultTooLarge as error:
             raise Unindexed from error
-        if generation != self.generation:
-            raise Unindexed
+        finally:
+            del self._during_fetches[id(changes)]
+        for keys in changes:
+            if keys is None or tests:
+                raise Unindexed
+            for key in filter(None, keys):
+                found.pop(key, None)
         self._size += size
         return found
 

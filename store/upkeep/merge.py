@@ -5,12 +5,13 @@ The mirrors take the changes. Then the wide table loses the rows of each affecte
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from rewriter.wide_table import Census
 from store.copy import Copy
 from store.derive import count, count_repeated, count_unreferenced
 from store.dialect import from_text
-from store.engine import Session, registered
+from store.engine import ResultTooLarge, Session, fetch_rows, registered
 from store.joins import Joins
 from store.layout import Layout
 from store.mirror import LEAF, Mirror, select_list
@@ -19,13 +20,21 @@ from store.upkeep.changes import Changes, Decoder, Row, Truncation
 from store.upkeep.fit import fitted, may_reach_old_facts, same_storage
 
 _ESTIMATE_DRIFT = 0.25
+_MOST_LISTED_ROWS, _MOST_LISTED_CHARACTERS = 10_000, 16 << 20
 
 
 class Outgrown(Exception):
     """A value needs another type of column. The copy must be reshaped first."""
 
 
-def merge(session: Session, copy: Copy, transactions: Sequence[Transaction], decoder: Decoder, log: str | None) -> Copy:
+class Merged(NamedTuple):
+    copy: Copy
+    dimension_rows: dict[int, list[Row] | None]  # That differ, as they were and are, by table; None if many.
+
+
+def merge(
+    session: Session, copy: Copy, transactions: Sequence[Transaction], decoder: Decoder, log: str | None
+) -> Merged:
     """Call inside a transaction. The affected facts' identities are added to the table `log`, if there is one."""
     layout = copy.layout
     only_new: dict[int, bool] = {}  # For each table that changed.
@@ -54,13 +63,16 @@ def merge(session: Session, copy: Copy, transactions: Sequence[Transaction], dec
         if log:
             session.execute(f"INSERT INTO {log} SELECT {', '.join(layout.identity)} FROM affected")
     census = _census(session, affected if replaces_rows is not None else None, layout, only_new)
+    dimensions = {role.table.oid for role in layout.shape.roles[1:]} & only_new.keys()
+    dimension_rows = {oid: _differing_rows(session, layout.mirrors[oid]) for oid in dimensions}
     for (name,) in session.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall():
         session.execute(f"DROP TABLE temp.{name}")
 
     rows = copy.rows + added - removed
     if census != layout.census or abs(rows - layout.rows) > _ESTIMATE_DRIFT * layout.rows:
         layout = replace(layout, census=census, rows=rows)
-    return next_version(replace(copy, layout=layout, rows=rows, unsorted=copy.unsorted + added), session)
+    copy = replace(copy, layout=layout, rows=rows, unsorted=copy.unsorted + added)
+    return Merged(next_version(copy, session), dimension_rows)
 
 
 def next_version(copy: Copy, session: Session) -> Copy:
@@ -118,6 +130,14 @@ def _apply_staged(session: Session, layout: Layout, mirror: Mirror, *, only_new:
     if not only_new:
         session.execute(delete_sql(mirror.name, "staged", names))
     session.execute(f"INSERT INTO {mirror.name} {new}")
+
+
+def _differing_rows(session: Session, mirror: Mirror) -> list[Row] | None:
+    session.execute(f"SELECT {', '.join(mirror.printed().values())} FROM {mirror.name}_differing")
+    try:
+        return fetch_rows(session, _MOST_LISTED_ROWS, _MOST_LISTED_CHARACTERS)[0]
+    except ResultTooLarge:
+        return None
 
 
 def _old_rows(mirror: Mirror) -> str:

@@ -17,7 +17,6 @@ class Patched:
     def __init__(self, copy: Copy, mirror: Mirror, index: Callable[[int, tuple[str, ...]], Index]) -> None:
         self.mirror = mirror
         self.patches: dict[Key, Row | None] = {}  # By identity; None if the row is gone.
-        self.touched: list[Row] = []  # Each changed row, as it was and as it became.
         self.position = list(mirror.stored).index
         self._copy, self._index = copy, index
         self._patched_under: dict[Index, dict[Key | None, set[Key]]] = {}  # Identities that have had that key.
@@ -54,7 +53,6 @@ class Patched:
     def patch(self, changes: Pairs) -> None:
         new = {key: row for key, (_, row) in changes.items()}
         self.patches |= new
-        self.touched += (row for pair in changes.values() for row in pair if row)
         for index in self._patched_under:
             self._note(index, new.items())
 

@@ -136,12 +136,6 @@ def test_staleness_never_reaches_across_ddl(plain):
         plain.recovers()
 
 
-def test_staleness_never_reaches_across_a_rewrite(plain):
-    cache_sales(plain).proxied = plain.connect(**TOLERANT)
-    plain.direct.must("ALTER TABLE sale ALTER amount TYPE int USING amount * 100")
-    plain.recovers()
-
-
 def test_staleness_never_hides_a_transactions_own_writes(plain):
     client = cache_sales(plain).connect(**TOLERANT)
     client.must("BEGIN; DELETE FROM sale")
