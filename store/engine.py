@@ -35,7 +35,7 @@ _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
     "compressed_materialization build_side_probe_side join_filter_pushdown"
 )
-_UPKEEP_THREADS = 2
+_UPKEEP_THREADS = 4
 _DAMAGE = ("Corrupt", "Could not read")
 _KEPT_STATEMENTS = 256  # Parsing is a tenth of a short query.
 _ROW_GROUP_SIZE = 16_384  # Far below the default: a filter on clustered columns skips finer.
