@@ -120,6 +120,9 @@ class Accelerator:
             planned = await self._planner.plan(detour, request, parsed, session, views)
             max_rows = routing.MAX_PARTIAL_ROWS if forced else routing.affordable_rows(planned.plan, parsed.cost)
             execution = Execution(store, detour, request, session, planned, views, max_rows, patience)
+            async with detour.interruptible():
+                if not await store.freshness.deltas_ready(views, planned.plan.caches, patience):
+                    break
             try:
                 return execution, await execution.reduce(head_start)
             except Unmerged:

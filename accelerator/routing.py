@@ -8,8 +8,8 @@ MAX_PARTIAL_ROWS = 250_000
 _FIXED_COST = 200.0  # The engine query and the finishing query, with no rows.
 _ENGINE_ROW_COST = 0.0002
 _PARTIAL_ROW_COST = 0.3
-_SECONDS_PER_COST = 1e-5
-_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.1, 2
+_PATIENCE_PER_COST = 2e-6  # Seconds. Waiting in vain adds to PostgreSQL's own time, so it is a fraction of that.
+_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2
 FORCED_PATIENCE_SECONDS = 10
 _USE_FORCE = "SET pgwide.mode = force to use the cache anyway."
 
@@ -24,8 +24,8 @@ def check_worth_planning(postgres_cost: float) -> None:
 
 
 def patience(postgres_cost: float) -> float:
-    """How many seconds to wait for a cache to catch up: about as long as PostgreSQL would take."""
-    return min(max(postgres_cost * _SECONDS_PER_COST, _LEAST_PATIENCE_SECONDS), _MOST_PATIENCE_SECONDS)
+    """How many seconds to wait for a cache to catch up."""
+    return min(max(postgres_cost * _PATIENCE_PER_COST, _LEAST_PATIENCE_SECONDS), _MOST_PATIENCE_SECONDS)
 
 
 def affordable_rows(plan: Plan, postgres_cost: float) -> int:

@@ -12,7 +12,8 @@ from bench.testbed import Testbed
 from bench.writer import Writer, connect_writer
 
 _MIN_RATE = 20_000
-_ROWS_OF_EACH_KIND = 50  # In a transaction.
+_MAX_CATCH_UP_SECONDS = 120
+_ROWS_OF_EACH_KIND = 500  # In a transaction.
 
 
 def measure_upkeep(testbed: Testbed, places: range) -> Outcome:
@@ -24,6 +25,8 @@ def measure_upkeep(testbed: Testbed, places: range) -> Outcome:
     _stored_rows(testbed)  # So that no earlier change is still waiting to be merged.
 
     with connect_writer(testbed.url) as postgres:
+        # The rows are copies of valid ones. Checking their keys would make PostgreSQL the limit, not the cache.
+        postgres.execute("SET session_replication_role = replica")
         writer, rows = Writer(postgres, writes), 0
         started = time.perf_counter()
         for start in starts:
@@ -31,7 +34,9 @@ def measure_upkeep(testbed: Testbed, places: range) -> Outcome:
             with postgres.transaction():
                 rows += writer.insert(chosen[::2]) + writer.update(chosen[::2]) + writer.delete(chosen[1::2])
         writing = time.perf_counter() - started
-        answer, route = testbed.forced.execute(totals).fetchall(), last_route(testbed.forced)
+        route = ""
+        while not is_cached(route) and time.perf_counter() - started < writing + _MAX_CATCH_UP_SECONDS:
+            answer, route = testbed.forced.execute(totals).fetchall(), last_route(testbed.forced)
         stored = _stored_rows(testbed)
         seconds = time.perf_counter() - started
 

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
@@ -24,6 +25,7 @@ from store.upstream import Upstream
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 10
+_SWITCH_SECONDS = 0.0005  # How long a thread that decodes changes may keep the interpreter from the clients.
 
 
 class Server:
@@ -58,6 +60,7 @@ class Server:
 async def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises StartupError or DataDirectoryError if it cannot begin."""
     loop = asyncio.get_running_loop()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     os.umask(0o077)  # The data directory holds users' rows.
     async with AsyncExitStack() as stack:
         directory = DataDirectory(settings.data_dir)

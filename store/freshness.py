@@ -15,6 +15,7 @@ from store.engine import Engine
 from store.gate import Reading
 from store.replication.feed import Feed
 from store.snapshot import Snapshot
+from store.upkeep.delta import Unmerged
 from store.upkeep.follower import Follower
 from store.view import View
 
@@ -84,6 +85,18 @@ class Freshness:
         if not views.by_table:
             raise _not_current(caches, demand.snapshot)
         return views
+
+    async def deltas_ready(self, views: Views, used: Iterable[WideTable], patience: float) -> bool:
+        """Wait until the views' deltas have taken their snapshot's changes, or given up. False if it takes too long."""
+        for delta in filter(None, (views.by_table[wide].delta for wide in used)):
+            try:
+                async with _deadline(patience, delta.behind_since):
+                    await delta.reach(views.snapshot)
+            except Unmerged:  # Whoever reads it finds out.
+                continue
+            except TimeoutError:
+                return False
+        return True
 
     async def settle(self, views: Views, used: Iterable[WideTable], patience: float) -> bool:
         """Wait for the merges that these views needed. False if that takes too long."""

@@ -5,6 +5,7 @@ every snapshot.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from store.upkeep.index import Index, Key, Unindexed
 from store.upkeep.patched import Pairs, Patched
 
 # Past these a merge is cheaper, and the event loop would be held up.
-MAX_CHANGES = 5_000
+MAX_CHANGES = 8_000
 _MAX_BYTES = 4 << 20
 _MAX_WIDE_ROWS = 30_000
 _ROWS_PER_TURN = 250
@@ -51,6 +52,7 @@ class Delta:
     ) -> None:
         self.copy, self.backlog = copy, backlog
         self.taken = 0  # Of the backlog.
+        self.behind_since: float | None = None  # When the oldest transaction that it has not taken arrived.
         self.tables = {oid: Patched(copy, mirror, index) for oid, mirror in copy.layout.mirrors.items()}
         self._decoder, self._on_stuck = decoder, on_stuck
         self._shape = copy.layout.shape
@@ -73,8 +75,8 @@ class Delta:
         if self._task:
             self._task.cancel()
 
-    async def rows(self, snapshot: Snapshot) -> tuple[list[Parts], list[Parts]]:
-        """The rows that this snapshot has and the copy lacks, and the reverse. Raises Unmerged."""
+    async def reach(self, snapshot: Snapshot) -> int:
+        """Until it has taken all that the snapshot sees: the backlog up to the position returned. Raises Unmerged."""
         backlog = self.backlog
         end = next((at + 1 for at in reversed(range(len(backlog))) if snapshot.sees(backlog[at].xid)), 0)
         while self.taken < end:
@@ -83,7 +85,12 @@ class Delta:
             self.advance()
             self._progress.clear()
             await self._progress.wait()
-        seen = {each.xid for each in backlog[:end] if snapshot.sees(each.xid)}
+        return end
+
+    async def rows(self, snapshot: Snapshot) -> tuple[list[Parts], list[Parts]]:
+        """The rows that this snapshot has and the copy lacks, and the reverse. Raises Unmerged."""
+        backlog, end = self.backlog, await self.reach(snapshot)
+        seen = {each.xid for each in backlog[:end] if each.xid < snapshot.xmax} - snapshot.running
         if len(seen) < end:  # Commits can become visible out of order. Only those of facts alone commute.
             first = next(at for at, each in enumerate(backlog) if each.xid not in seen)
             if any(each.xid in self._moves_dimensions for each in backlog[first:end]):
@@ -93,7 +100,9 @@ class Delta:
 
     async def _take_all(self) -> None:
         try:
+            arrived = time.monotonic()
             while waiting := self.backlog[self.taken :]:
+                self.behind_since, arrived = arrived, time.monotonic()
                 self._changes += sum(each.changes for each in waiting)
                 self._size += sum(each.size for each in waiting)
                 if self._changes > MAX_CHANGES or self._size > _MAX_BYTES:
@@ -107,6 +116,7 @@ class Delta:
         except (Unmerged, Unindexed, EngineError):
             self._on_stuck()
         finally:
+            self.behind_since = None
             self._is_stuck |= self.taken < len(self.backlog)
             self._progress.set()
 

@@ -28,9 +28,10 @@ from store.view import View
 
 log = logging.getLogger(__name__)
 
-_MERGE_SECONDS = 2  # A merge costs much the same for one row as for thousands.
+_MERGE_SECONDS = 5  # A merge costs much the same for one row as for thousands.
 _IN_USE_SECONDS = 60  # For this long after a statement, the delta is kept ready for the next.
 _RETRY_SECONDS = 0.25
+_REST_PER_SORT = 10  # Times as long as the last sort took.
 
 
 class Follower:
@@ -52,10 +53,10 @@ class Follower:
         self._decoder = Decoder(copy.layout, sources)
         self._relations = {leaf.oid: leaf.relation for leaf in leaves_of(sources)}
         self._indexes = Indexes(engine, lambda: self.copy)
-        self._in_use_until = 0.0
+        self._in_use_until = self._no_sort_until = 0.0
         self._unmerged_changes = 0
         self._writing = asyncio.Lock()
-        self._pending, self._urgent, self._merged = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._pending, self._due, self._awaited, self._merged = (asyncio.Event() for _ in range(4))
         self._log: str | None = None  # While the table is being sorted.
         self._sorting: asyncio.Task[None] | None = None
 
@@ -100,7 +101,8 @@ class Follower:
         """Until all that a proven snapshot sees has been merged, or the copy is lost."""
         while not self.is_lost and any(snapshot.sees(each.xid) for each in self.subscription.backlog):
             self.awaited_since = self.awaited_since or time.monotonic()
-            self._urgent.set()
+            self._due.set()
+            self._awaited.set()
             await self._merged.wait()
 
     async def catch_up(self) -> None:
@@ -112,7 +114,7 @@ class Follower:
             await self._merged.wait()
 
     def _new_delta(self) -> Delta:
-        return Delta(self.copy, self.subscription.backlog, self._decoder, self._indexes.get, self._urgent.set)
+        return Delta(self.copy, self.subscription.backlog, self._decoder, self._indexes.get, self._due.set)
 
     def _keep_ready(self) -> None:
         if self.subscription.backlog and time.monotonic() < self._in_use_until:
@@ -133,7 +135,7 @@ class Follower:
         self._unmerged_changes += transaction.changes
         self._pending.set()
         if self._unmerged_changes > MAX_CHANGES / 2:
-            self._urgent.set()
+            self._due.set()
         self._keep_ready()
 
     async def _prove(self) -> Reading:
@@ -147,23 +149,34 @@ class Follower:
     async def _run(self) -> None:
         try:
             while True:
-                self._urgent.clear()
+                self._due.clear()
+                self._awaited.clear()
                 try:
                     reading = await self._prove()
                 except PgError:
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
+                started = time.monotonic()
                 async with self._writing:
                     await self._merge(reading.snapshot)
-                if recluster.is_due(self.copy) and not self._sorting:
-                    self._sorting = asyncio.create_task(self._recluster())
-                await self._pending.wait()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._urgent.wait(), _MERGE_SECONDS)
+                self._sort_if_due()
+                await self._rest(time.monotonic() - started)
         except Exception as error:
             if not isinstance(error, EngineError | PgError):
                 log.exception("upkeep failed")
             self.subscription.lose(f"upkeep failed: {error}")
+
+    async def _rest(self, worked: float) -> None:
+        """Unless a statement is waiting, merging takes half the time at most. Its batches grow instead."""
+        await self._pending.wait()
+        for event, seconds in ((self._awaited, worked), (self._due, _MERGE_SECONDS - worked)):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(event.wait(), min(seconds, _MERGE_SECONDS))
+
+    def _sort_if_due(self) -> None:
+        is_busy = self._unmerged_changes > MAX_CHANGES / 2
+        if not self._sorting and time.monotonic() >= self._no_sort_until and recluster.is_due(self.copy, is_busy):
+            self._sorting = asyncio.create_task(self._recluster())
 
     async def _merge(self, snapshot: Snapshot) -> None:
         subscription = self.subscription
@@ -205,7 +218,7 @@ class Follower:
             await self._engine.keep(partial(recluster.discard, self.copy.layout))
 
     async def _recluster(self) -> None:
-        layout = self.copy.layout
+        layout, started = self.copy.layout, time.monotonic()
         try:
             async with self._writing:
                 self._log = await self._engine.keep(partial(recluster.start_log, layout))
@@ -213,6 +226,7 @@ class Follower:
             async with self._writing:
                 await self._write(lambda session: replace(self.copy, unsorted=recluster.swap(layout, session)))
                 self._sorting = self._log = None
+            self._no_sort_until = time.monotonic() + _REST_PER_SORT * (time.monotonic() - started)
             log.info('cache "%s" is clustered again', self._definition.name)
         except EngineError as error:
             self.subscription.lose(f"upkeep failed: {error}")

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 from catalog.types import FLOAT4, Kind
@@ -34,14 +35,14 @@ class Program(Generic[Row]):
 
     def __init__(self, query: EngineQuery, column: Callable[[str], Callable[[Row], str | None]]) -> None:
         self._column, self._query = column, query
-        self._tests = list(map(self._compile, query.filter))
+        self._filters = list(map(self._filter, query.filter))
         self._keys = [self._printed(output) for output in query.outputs if not isinstance(output, Measure)]
         self._measures = [self._measure(output) for output in query.outputs if isinstance(output, Measure)]
 
     def passing(self, rows: list[Row]) -> list[Row]:
         with decimal.localcontext(_EXACT):
-            for test in self._tests:
-                rows = list(filter(test, rows))
+            for keep in self._filters:
+                rows = keep(rows)
         return rows
 
     def run(self, rows: list[Row]) -> list[tuple[str | None, ...]]:
@@ -55,6 +56,20 @@ class Program(Generic[Row]):
                 keys, measures = iter(key), (measure(group) for measure in self._measures)
                 results.append(tuple(next(measures if isinstance(o, Measure) else keys) for o in self._query.outputs))
         return results
+
+    def _filter(self, term: Scalar) -> Callable[[list[Row]], list[Row]]:
+        """A test of one column is evaluated once for each of its values."""
+        test, names = self._compile(term), _columns(term)
+        if len(names) != 1:
+            return lambda rows: list(filter(test, rows))
+        text_of = self._column(names.pop())
+
+        def keep(rows: list[Row]) -> list[Row]:
+            texts = list(map(text_of, rows))
+            verdicts = {text: test(row) for text, row in dict(zip(texts, rows, strict=True)).items()}
+            return list(compress(rows, map(verdicts.__getitem__, texts)))
+
+        return keep
 
     def _printed(self, scalar: Scalar) -> Callable[[Row], str | None]:
         value, form = self._compile(scalar), scalar.form
@@ -98,6 +113,12 @@ class Program(Generic[Row]):
             return lambda row: None if (a := only(row)) is None else convert(a)
         (left, right), apply = args, _BINARY[scalar.op]
         return lambda row: None if (a := left(row)) is None or (b := right(row)) is None else apply(a, b)
+
+
+def _columns(scalar: Scalar) -> set[str]:
+    if isinstance(scalar, Operation):
+        return set().union(*map(_columns, scalar.args))
+    return set() if isinstance(scalar, Value) else {(scalar.column if isinstance(scalar, OneOf) else scalar).name}
 
 
 def _reader(form: Form) -> Callable[[str], Datum]:

@@ -11,11 +11,12 @@ from store.layout import Layout
 from store.upkeep.merge import delete_sql
 
 _LEAST_UNSORTED_ROWS = 50_000  # A few row groups, which cost little to scan.
-_MOST_UNSORTED_SHARE = 0.1
+_MOST_UNSORTED_SHARE, _MOST_WHILE_BUSY = 0.1, 0.5
 
 
-def is_due(copy: Copy) -> bool:
-    limit = max(_LEAST_UNSORTED_ROWS, _MOST_UNSORTED_SHARE * copy.rows)
+def is_due(copy: Copy, is_busy: bool) -> bool:
+    """A burst of writes is better waited out."""
+    limit = max(_LEAST_UNSORTED_ROWS, (_MOST_WHILE_BUSY if is_busy else _MOST_UNSORTED_SHARE) * copy.rows)
     return bool(copy.layout.shape.cluster_by) and copy.unsorted > limit
 
 
