@@ -22,17 +22,20 @@ TAKES_UPDATES = f"""(
                         ELSE attname IN ({_KEY}) END))
 """
 
+# Not by pg_publication_tables, which would wait for a lock on any published table.
 _LEAVES = f"""
 WITH RECURSIVE family(root, oid) AS (
     SELECT oid, oid FROM unnest($1::oid[]) AS oid
     UNION SELECT root, inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid
-), published AS MATERIALIZED (SELECT schemaname, tablename FROM pg_publication_tables WHERE pubname = $2)
+)
 SELECT root, c.oid, format('%I.%I', nspname, relname) AS name, relfilenode, relpersistence = 'p' AS logged,
        relreplident = 'f' AS is_full, {TAKES_UPDATES} AS takes_updates, ARRAY({_KEY} ORDER BY attname) AS key,
        a.*, line.oids AS line, r.direct IS TRUE AS direct,
-       (nspname, relname) IN (TABLE published) AND r.narrowed IS NOT TRUE
+       (puballtables OR r.versions IS NOT NULL OR s.versions IS NOT NULL) AND r.narrowed IS NOT TRUE
+           AND NOT (pubviaroot AND relispartition)
            AND pubinsert AND pubupdate AND pubdelete AND pubtruncate AS published,
-       concat_ws('/', p.oid, p.xmin, r.versions, {{schemas}},
+       concat_ws('/', p.oid, p.xmin, r.versions, s.versions,
+                 (SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p'),
                  ARRAY(SELECT xmin FROM pg_inherits WHERE inhrelid = ANY(line.oids) ORDER BY inhrelid, inhseqno))
            AS membership
 FROM family JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
@@ -44,7 +47,8 @@ LATERAL (SELECT coalesce(array_agg(attname ORDER BY attnum) FILTER (WHERE NOT ({
          FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS a,
 LATERAL (SELECT array_agg((oid, xmin) ORDER BY oid) AS versions, bool_or(prrelid = c.oid) AS direct,
                 bool_or(coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL) AS narrowed
-         FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = ANY(line.oids)) AS r
+         FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = ANY(line.oids)) AS r,
+LATERAL (SELECT {{schemas}}) AS s(versions)
 WHERE relkind <> 'p' ORDER BY root, c.oid
 """
 # A table that leaves a published schema and returns has a new row in pg_depend.
@@ -66,7 +70,7 @@ class Leaf:
     logged: bool
     takes_updates: bool
     published: bool  # With every row, column and kind of change.
-    membership: str  # Changes if it leaves the publication or its parent, even for a moment.
+    membership: str  # Changes if it is without its publication, its parent or its primary key, even for a moment.
     direct: bool  # It is in the publication by name, which keeps it from being made UNLOGGED.
     line: tuple[int, ...]  # Itself, and the partitioned tables above it.
     file: int = field(compare=False)

@@ -86,7 +86,7 @@ def _match(joins: Group, fact: Scan, roles: RoleMap) -> Match | Refusal:
         return Refusal(
             Reason.COLUMN_MISSING,
             f'Cache "{cache.name}" lacks the column {fact.table.name}.{missing.name}.',
-            "Add the column to the cache's select list.",
+            "Add the column to the cache's select list. If it is generated, use REFRESH ON DEMAND or EVERY.",
         )
     proof = list(_full_joins_to_left(joins, fact, cache))
     group = next(each for each in joins.groups() if fact in each.scans)

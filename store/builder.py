@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from enum import Enum, auto
@@ -89,13 +89,14 @@ class Builder:
                     return Verdict.ROWS_CHANGED, snapshot, 0
             return Verdict.CURRENT, snapshot, time.monotonic() - started
 
-    async def can_follow(self, copy: Copy) -> bool:
-        """Whether its obstacle has gone."""
-        with suppress(PgError):
+    async def obstacle(self, copy: Copy) -> PgError | None:
+        """What now keeps its cache from following commits."""
+        try:
             async with self._upstream.connection() as (connection, _):
                 await self._check_followable(connection, copy.layout.blueprint)
-                return True
-        return False
+        except PgError as error:
+            return error.with_traceback(None) if isinstance(error, Obstacle) else copy.obstacle
+        return None
 
     async def sweep(self) -> None:
         """Drop the tables of copies that were replaced, dropped or never finished."""

@@ -27,6 +27,7 @@ _REST_PER_WORK = 10  # Rest this many times as long as the last validation or bu
 _LEAST_REST_SECONDS = 0.25
 _MOST_RETRY_SECONDS = 60
 _OBSTACLE_SECONDS = 5
+_FREE_LOSSES = 2  # A deployment may well alter a table a few times running.
 _ONLY_WAITED = (SqlState.LOCK_NOT_AVAILABLE, SqlState.CONNECTION_FAILURE, SqlState.CANNOT_CONNECT_NOW)
 
 
@@ -48,6 +49,8 @@ class Cache:
         self.proven: Snapshot | None = None
         self.current_at = -math.inf  # When its rows were last known to be PostgreSQL's.
         self.problem: PgError | None = None
+        self.obstacle: PgError | None = None  # To following commits, if it was meant to.
+        self.loss = ""  # Why its last copy had to go.
         self.progress: PgError | None = None  # The last notice of the build under way.
         self.hits = 0
         self._builder, self._gate, self._on_change = builder, gate, on_change
@@ -56,8 +59,8 @@ class Cache:
         self._lock = asyncio.Lock()  # Held while the copy is being validated or replaced.
         self._wanted, self._urgent = asyncio.Event(), asyncio.Event()
         self._next_check: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._rest_until = self._visited_at = 0.0
-        self._failures = 0
+        self._rest_until = self._visited_at = self._built_at = self._built_in = 0.0
+        self._failures = self._quick_losses = 0
 
     @property
     def copy(self) -> Copy | None:
@@ -103,7 +106,7 @@ class Cache:
         if self.watch:
             self._gate.watches.discard(self.watch)
         self.follower = self.watch = self.proven = self._copy = None
-        self._stale = False
+        self._stale, self.obstacle = False, built.obstacle if isinstance(built, Copy) else None
         if isinstance(built, Follower):
             self.follower, built.on_lost = built, self._on_lost
             if built.is_lost:
@@ -177,7 +180,7 @@ class Cache:
             return
         is_refresh = is_visit and bool(self.definition.interval)
         try:
-            if copy is None or (is_visit and copy.obstacle and await self._builder.can_follow(copy)):
+            if copy is None or (is_visit and copy.obstacle and await self._is_unobstructed(copy)):
                 await self._rebuild(lambda _: None)
             elif asked or is_refresh or self.problem:
                 await self._validate(copy, started, rebuild=is_refresh)
@@ -191,6 +194,11 @@ class Cache:
             work = 0 if problem.sqlstate in _ONLY_WAITED else time.monotonic() - started
             self._rest_until = time.monotonic() + _REST_PER_WORK * work
             self._on_change()
+
+    async def _is_unobstructed(self, copy: Copy) -> bool:
+        obstacle = await self._builder.obstacle(copy)
+        self.obstacle = obstacle or self.obstacle
+        return obstacle is None
 
     async def _validate(self, copy: Copy, started: float, *, rebuild: bool) -> None:
         verdict, snapshot, work = await self._builder.validate(self.definition, copy)
@@ -216,9 +224,7 @@ class Cache:
             self.progress = None
         self.install(built)
         self.problem, self._failures, self.current_at, self._visited_at = None, 0, started, started
-        # A copy that is lost again and again must not keep the server copying.
-        rest = min(_REST_PER_WORK * (time.monotonic() - started), _MOST_RETRY_SECONDS)
-        self._rest_until = time.monotonic() + rest if self.follower else 0
+        self._rest_until, self._built_in, self._built_at = 0, time.monotonic() - started, time.monotonic()
         copy = built.copy if isinstance(built, Follower) else built
         log.info('cache "%s" is ready, with %d rows', self.definition.name, copy.rows)
         self._on_change()
@@ -226,5 +232,10 @@ class Cache:
 
     def _on_lost(self, reason: str) -> None:
         log.warning('cache "%s" must be built again: %s', self.definition.name, reason)
+        # Copies that are lost as soon as they are built must not keep the server copying.
+        is_soon = time.monotonic() - self._built_at < min(_REST_PER_WORK * self._built_in, _MOST_RETRY_SECONDS)
+        self.loss, self._quick_losses = reason, self._quick_losses + 1 if is_soon else 0
+        rest = min(max(self._quick_losses - _FREE_LOSSES, 0), _REST_PER_WORK) * self._built_in
+        self._rest_until = time.monotonic() + min(rest, _MOST_RETRY_SECONDS)
         self.ask_for_check()
         self._on_change()

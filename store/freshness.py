@@ -19,6 +19,7 @@ from store.upkeep.delta import Unmerged
 from store.upkeep.follower import Follower
 from store.view import View
 
+_GATE_SECONDS = 1  # Its first reading for a copy compares the whole catalog.
 _BEHIND = (Reason.BEHIND, "has not caught up with the latest commits", "Try again shortly.")
 _REFUSALS = {
     State.READY: _BEHIND,
@@ -171,7 +172,7 @@ class Freshness:
         """Stale rows are allowed; a stale idea of which column is which is not."""
         reading = asyncio.ensure_future(self._feed.gate.read())
         reading.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.wait([reading], timeout=demand.patience)
+        await asyncio.wait([reading], timeout=max(demand.patience, _GATE_SECONDS))
         return reading.result() if reading.done() and not reading.exception() else None
 
 

@@ -31,7 +31,8 @@ async def restore_followers(
         for manifest in (each for each in manifests if each.describes(definition)):
             if copy := await _restore(manifest, upstream, engine):
                 restored[manifest.table] = definition, manifest, copy
-                break
+            else:
+                log.info('cache "%s" must be built again: its tables were altered', definition.name)
     subscriptions = feed.take_up(bookmark, {table: each[1].sources for table, each in restored.items()})
     followers = {
         definition.name: Follower(definition, copy, manifest.sources, subscriptions[table], feed, engine)

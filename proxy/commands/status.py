@@ -33,12 +33,11 @@ def describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
     if state is State.VALIDATING:
         cache.ask_for_check()
     policy = cache.policy and cache.policy + _interval(definition)
-    news = cache.problem or (cache.progress if state is State.BUILDING else None)
-    details = [_sentences(news) if news else _DETAILS.get(state)]
+    details = [_situation(cache, state)]
     if copy is None:
         return definition.name, state, None, cache.hits, None, None, None, None, policy, details[0]
-    if copy.obstacle:
-        details.append(_sentences(copy.obstacle))
+    if cache.obstacle:
+        details.append(_sentences(cache.obstacle))
     shape = copy.wide.shape
     return (
         definition.name,
@@ -52,6 +51,17 @@ def describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
         policy,
         " ".join(filter(None, details)) or None,
     )
+
+
+def _situation(cache: Cache, state: State) -> str | None:
+    if cache.problem:
+        return _sentences(cache.problem)
+    if state is State.BUILDING:
+        cause = f"It must be built again: {cache.loss}. " if cache.loss else ""
+        return cause + (_sentences(cache.progress) if cache.progress else "The copying has not begun yet.")
+    if state is State.STALE and cache.definition.every:
+        return "Its tables were written. It is refreshed at its next interval."
+    return _DETAILS.get(state)
 
 
 def _interval(definition: Definition) -> str:

@@ -198,7 +198,7 @@ class _Parser:
         raise PgError(
             SqlState.INVALID_DATETIME_FORMAT,
             f"invalid refresh interval: {self._peek()}",
-            hint="Write a second or more, such as '30s', '5 min' or '1 day'.",
+            hint="Write a second or more, in units up to weeks: '30s', '5 min' or '1 day'.",
             position=self._position(),
         )
 

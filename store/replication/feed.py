@@ -4,47 +4,35 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from catalog.introspect import Connection
-from catalog.sources import Sources, leaves_of, read_sources
+from catalog.sources import Sources, leaves_of
 from pgwire.errors import PgError, SqlState
 from pgwire.pgoutput import Lsn
 from store.gate import Gate
-from store.replication import publication
 from store.replication.barrier import Barrier
 from store.replication.hand_over import Report, outlast_writers, patiently
-from store.replication.obstacles import Obstacle, check_server, check_standby_names, check_tables
+from store.replication.obstacles import Obstacle, check_server, check_standby_names
 from store.replication.options import Options
+from store.replication.publication import Publication
 from store.replication.slot import drop_slot, read_slot, released_slot, should_persist
 from store.replication.spool import Transaction
-from store.replication.stream import Stream
-from store.snapshot import Snapshot
+from store.replication.stream import Listener, Stream
+from store.replication.subscription import Subscription
+from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
 _LEAST_TICK_SECONDS, _TICK_SECONDS = 0.1, 1
-_CUT = (SqlState.CONNECTION_FAILURE, SqlState.ADMIN_SHUTDOWN)  # Any other error would only recur.
-
-
-@dataclass(slots=True, eq=False)
-class Subscription:
-    """One copy's share of the stream. Until it is cancelled, its tables stay published, even once it is lost."""
-
-    oids: frozenset[int]  # Of leaves.
-    backlog: list[Transaction] = field(default_factory=list)  # Not yet merged, in commit order.
-    flowing: bool = False  # It has missed no transaction since it began.
-    saved_as: str | None = None  # Its copy's name on disk, once that copy could outlast a crash of either side.
-    loss: str = ""
-    on_commit: Callable[[Transaction], None] | None = None  # In place of joining the backlog.
-    on_lost: Callable[[str], None] = lambda _: None
-
-    def lose(self, reason: str) -> None:
-        if self.flowing:
-            self.flowing, self.saved_as, self.backlog, self.loss = False, None, [], reason
-            self.on_lost(reason)
+_UNUSED = PgError(SqlState.CONNECTION_FAILURE, "the stream did not start")
+_CUT = (
+    SqlState.CONNECTION_FAILURE,
+    SqlState.ADMIN_SHUTDOWN,
+    SqlState.OBJECT_IN_USE,
+)  # Any other error would only recur.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +54,7 @@ class Feed:
         self.barrier: Barrier | None = None  # While the stream flows.
         self.persistent = False
         self._upstream, self._spool, self._save = upstream, spool, save
+        self._publication = Publication(upstream, self.gate.connection, options)
         self._subscriptions: set[Subscription] = set()
         self._stream: Stream | None = None
         self._snapshot = Snapshot("", 0)  # A recent one, once there is a stream.
@@ -74,30 +63,31 @@ class Feed:
         self._wanted: set[int] = set()
         self._recent: list[Transaction] = []  # Streamed, yet perhaps not visible: a new copy needs them.
         self._settled: set[tuple[int, str]] = set()  # Leaves, by membership, whose writers are all streamed.
-        self._publishing, self._opening, self._acknowledging = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._opening, self._acknowledging = asyncio.Lock(), asyncio.Lock()
         self._cut, self._altered = asyncio.Event(), asyncio.Event()
         self._untidy = True  # The server may hold a slot or a publication of ours.
 
     async def check(self, connection: Connection, oids: list[int]) -> Sources:
         """Raises Obstacle unless these tables could be followed."""
         await check_server(connection, self.options)
-        async with self._publishing:
-            sources = await read_sources(connection, oids, self.options.publication)
-        await check_tables(connection, sources, self.options)
+        sources = await self._publication.check(connection, oids)
+        if self._stream is None:
+            try:
+                (await Stream.connect(self._upstream, self.options, self._spool)).close(_UNUSED)
+            except PgError as error:
+                hint = "Connect to PostgreSQL directly, not through a pooler."
+                raise Obstacle(f"A replication connection is refused: {error.message}.", hint) from error
         return sources
 
     async def subscribe(self, connection: Connection, sources: Sources, report: Report) -> tuple[Subscription, Sources]:
         """What a snapshot taken after this does not see will be in the backlog, if the sources stay as returned."""
         subscription = self._claim(sources)
         try:
-            if not self.options.given_publication:
-                async with self._publishing:
-                    await publication.publish(connection, sources, self.options)
-            sources = await read_sources(connection, sources, self.options.publication)
-            await check_tables(connection, sources, self.options)
+            sources = await self._publication.add(connection, sources)
             await patiently(self._open(), report)
             subscription.flowing = True
-            subscription.backlog = [each for each in self._recent if _concerns(each, subscription)]
+            for transaction in self._recent:
+                subscription.offer(transaction)
             members = {(leaf.oid, leaf.membership) for leaf in leaves_of(sources) if leaf.oid in subscription.oids}
             if not members <= self._settled:
                 await patiently(outlast_writers(connection), report)
@@ -150,36 +140,31 @@ class Feed:
         async with self._acknowledging:
             if (stream := self._stream) is None:
                 return
-            self._snapshot = (await self.gate.read()).snapshot
-            self._recent = [each for each in self._recent if not self._snapshot.sees(each.xid)]
             try:
-                await self._check_harmless()
+                if not await self._check_harmless():
+                    stream.close(PgError(SqlState.CONNECTION_FAILURE, "the connection died without a sign"))
             except Obstacle as obstacle:
                 stream.close(PgError(obstacle.sqlstate, obstacle.reason))
+            self._recent = [each for each in self._recent if not self._snapshot.sees(each.xid)]
+            for subscription in list(self._subscriptions):
+                subscription.limit_backlog(self.options.max_slot_lag)
             if stream is self._stream:
                 stream.acknowledge(await self._releasable(stream))
+        await self.gate.read()  # So that DDL is noticed, and the rebuild begun, before a statement needs it.
 
     async def tidy(self) -> None:
         """Remove from the server what no cache needs."""
-        name = self.options.name
         if not self._untidy:
             return
         if not (self._subscriptions or self._opening.locked()):
             self._give_up("no cache needs it")
-        if not (self._stream or self._paused or self._opening.locked()):
-            async with self._opening, self.gate.connection.held() as connection:
-                await drop_slot(connection, name)
-        async with self._publishing:
-            if not self._subscriptions:
-                async with self._upstream.connection() as (connection, _):
-                    await publication.drop_publication(connection, name)
-                self._untidy = bool(self._subscriptions or self._stream)
-                return
-            async with self.gate.connection.held() as connection:
-                tables = await publication.surplus(connection, name, self._wanted)
-            for table in tables:
-                async with self._upstream.connection() as (connection, _):
-                    await publication.unpublish(connection, name, table)
+        try:
+            await self._publication.narrow(self._wanted, self._subscriptions)
+        finally:
+            if not (self._stream or self._paused or self._opening.locked()):
+                async with self._opening, self.gate.connection.held() as connection:
+                    await drop_slot(connection, self.options.name)
+        self._untidy = bool(self._subscriptions or self._stream) or self._altered.is_set()
 
     async def close(self) -> bool:
         """Whether the slot stays, for a warm restart. Otherwise nothing does."""
@@ -229,8 +214,13 @@ class Feed:
 
         if reason := await self._why_not_resume(paused):
             self._give_up(reason)
-        else:
+            return
+        try:
             await self._start(from_bookmark)
+        except PgError as error:
+            if error.sqlstate in _CUT:
+                raise
+            self._give_up(error.message)
 
     async def _why_not_resume(self, paused: Bookmark) -> str | None:
         reading = await self.gate.read()
@@ -244,6 +234,8 @@ class Feed:
                 await check_server(connection, self.options)
             except Obstacle as obstacle:
                 return obstacle.reason
+        if slot and slot.retained > self.options.max_slot_lag:
+            return "its slot held more WAL than --max-slot-lag"
         is_whole = slot and not slot.lost and slot.confirmed <= paused.acknowledged
         return None if is_whole else "its slot has not kept every change"
 
@@ -252,26 +244,28 @@ class Feed:
         try:
             start = await find_start(stream)
             self._snapshot = (await self.gate.read()).snapshot
-            stream.wanted, stream.on_commit = self._wanted, self._on_commit
-            stream.widen = lambda xid: self._snapshot.widen(xid)
-            await stream.start(*start)
+            listener = Listener(self._wanted, lambda xid: self._snapshot.widen(xid), self._on_commit, self._on_end)
+            await stream.start(*start, listener)
         except BaseException:
-            stream.close(PgError(SqlState.CONNECTION_FAILURE, "it did not start"))
+            stream.close(_UNUSED)
             raise
-        stream.on_end = self._on_end
         self._stream, self.barrier, self._paused = stream, Barrier(self.gate, stream), None
         kind = "persistent" if self.persistent else "temporary"
         log.info('following commits from %s, on the %s slot "%s"', stream.position, kind, self.options.name)
 
-    async def _check_harmless(self) -> None:
+    async def _check_harmless(self) -> bool:
+        """Raises Obstacle if the slot must go. Says whether it is in use."""
         async with self.gate.connection.held() as connection:
-            check_standby_names(await connection.fetchval("SHOW synchronous_standby_names"), self.options)
+            (row,) = await connection.fetch(f"SELECT {SNAPSHOT_SQL}, current_setting('synchronous_standby_names')")
+            self._snapshot = Snapshot(row[0], self._upstream.epoch)
+            check_standby_names(row[1], self.options)
             slot = await read_slot(connection, self.options.name)
         if slot and slot.retained > self.options.max_slot_lag:
             raise Obstacle(
                 f"The replication slot held {slot.retained >> 20} MB of WAL, more than --max-slot-lag.",
                 "End long transactions, or raise the setting.",
             )
+        return bool(slot and slot.active)
 
     async def _releasable(self, stream: Stream) -> Lsn:
         """A persistent slot keeps what the copies on disk lack. The bookmark is saved before the slot moves."""
@@ -295,8 +289,7 @@ class Feed:
         if transaction.changes:
             self._recent.append(transaction)
             for subscription in list(self._subscriptions):
-                if subscription.flowing and _concerns(transaction, subscription):
-                    (subscription.on_commit or subscription.backlog.append)(transaction)
+                subscription.offer(transaction)
 
     def _hang_up(self) -> None:
         """At once: a server that is shutting down waits for its streams."""
@@ -310,6 +303,7 @@ class Feed:
             return
         self._paused = Bookmark(self._snapshot.server_start, stream.position, stream.acknowledged)
         self._cut.set()
+        log.info("the change stream is cut, and its slot kept: %s", error)
         for subscription in list(self._subscriptions):
             if not subscription.saved_as:  # It may hold asynchronous commits that a crash has undone.
                 subscription.lose(f"the change stream was cut: {error.message}")
@@ -320,7 +314,3 @@ class Feed:
         self._paused, self._recent, self._settled = None, [], set()
         for subscription in list(self._subscriptions):
             subscription.lose(f"the change stream ended: {reason}")
-
-
-def _concerns(transaction: Transaction, subscription: Subscription) -> bool:
-    return any(relation.oid in subscription.oids for relation in transaction.relations)

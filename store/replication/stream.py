@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import psycopg
 from psycopg import pq
@@ -22,16 +22,23 @@ from store.upstream import Upstream
 _NUDGE_SECONDS = 0.05
 
 
+class Listener(NamedTuple):
+    wanted: Container[int]  # The tables whose changes to keep. It is consulted at each, so it may change.
+    widen: Callable[[int], int]  # A transaction id.
+    on_commit: Callable[[Transaction], None]
+    on_end: Callable[[PgError], None]
+
+
+_NOBODY = Listener((), int, lambda _: None, lambda _: None)
+
+
 class Stream:
-    """Every commit before `position` has been handed to `on_commit`, with its changes to the `wanted` tables."""
+    """Every commit before `position` has been handed to the listener."""
 
     def __init__(self, connection: psycopg.AsyncConnection, options: Options, spool: Spool) -> None:
         self.position = self.acknowledged = Lsn(0)
         self.failure: PgError | None = None
-        self.wanted: Container[int] = ()
-        self.on_commit: Callable[[Transaction], None] = lambda _: None
-        self.on_end: Callable[[PgError], None] = lambda _: None
-        self.widen: Callable[[int], int] = int
+        self._listener = _NOBODY
         self._connection, self._libpq = connection, connection.pgconn
         self._options, self._spool = options, spool
         self._loop = asyncio.get_running_loop()
@@ -52,6 +59,7 @@ class Stream:
                 application_name=options.name,
                 client_encoding="UTF8",
                 connect_timeout=10,
+                tcp_user_timeout=30_000,
                 options=flags,
             )
         return cls(connection, options, Spool(directory))
@@ -64,7 +72,7 @@ class Stream:
             ((_, consistent_point, *_),) = await (await self._connection.execute(command)).fetchall()
         return Lsn.parse(consistent_point)
 
-    async def start(self, position: Lsn, acknowledged: Lsn) -> None:
+    async def start(self, position: Lsn, acknowledged: Lsn, listener: Listener) -> None:
         publication = quote_identifier(self._options.publication).replace("'", "''")
         command = (
             f"START_REPLICATION SLOT {self._options.name} LOGICAL {position} "
@@ -82,6 +90,7 @@ class Stream:
             result = self._libpq.get_result()
         if result is None or result.status != pq.ExecStatus.COPY_BOTH:
             raise _error_of(result)
+        self._listener = listener
         self._loop.add_reader(self._socket, self._read)
         self._loop.call_soon(self._read)
 
@@ -111,7 +120,7 @@ class Stream:
             self._loop.remove_reader(self._socket)
             self._libpq.finish()
             self._moved.set()
-            self.on_end(reason)
+            self._listener.on_end(reason)
 
     def _nudge(self) -> None:
         self.acknowledge(self.acknowledged, wants_reply=True)
@@ -147,10 +156,10 @@ class Stream:
         message = data[pgoutput.WAL_DATA_HEADER :]
         if (kind := message[0]) in pgoutput.CHANGES:
             oids = pgoutput.changed_relations(message)
-            if relations := [self._relations[oid] for oid in oids if oid in self.wanted]:
+            if relations := [self._relations[oid] for oid in oids if oid in self._listener.wanted]:
                 self._spool.add(message, relations)
         elif kind == pgoutput.BEGIN:
-            self._xid = self.widen(pgoutput.begin_xid(message))
+            self._xid = self._listener.widen(pgoutput.begin_xid(message))
         elif kind == pgoutput.RELATION:
             relation = Relation.decode(message)
             self._relations[relation.oid] = relation
@@ -159,7 +168,7 @@ class Stream:
                 raise ProtocolError("a commit without a transaction")
             transaction, self._xid = self._spool.commit(self._xid, self.position), None
             self._move_to(pgoutput.commit_end(message))
-            self.on_commit(transaction)
+            self._listener.on_commit(transaction)
 
     def _move_to(self, position: Lsn) -> None:
         if position > self.position:

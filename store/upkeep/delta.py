@@ -202,7 +202,7 @@ class Delta:
             index = table.index(_names(sources))
             await index.load(self.copy, wanted)
             role, rows = parent, [row for key in set(map(index.key, wanted)) for row in table.matching(index, key)]
-        if rows and self._by_role[0].mirror.is_bag:
+        if self._by_role[0].mirror.is_bag and (rows or self._versions):  # Neither kind can be found again by key.
             raise Unmerged
         return rows
 

@@ -15,8 +15,9 @@ from store.copy import Copy
 from store.engine import Engine, EngineError, Session
 from store.gate import Reading, Watch
 from store.manifest import save_manifest
-from store.replication.feed import Feed, Subscription
+from store.replication.feed import Feed
 from store.replication.spool import Transaction
+from store.replication.subscription import Subscription
 from store.snapshot import Snapshot
 from store.upkeep import recluster
 from store.upkeep.changes import Decoder, Row
@@ -198,7 +199,7 @@ class Follower:
                 )
             subscription.backlog = [each for each in subscription.backlog if not snapshot.sees(each.xid)]
             self._delta.stop()
-            self._indexes.forget(changed)
+            self._indexes.forget(changed, in_use=time.monotonic() < self._in_use_until)
             self._delta = self._new_delta()
             self._keep_ready()
         elif not subscription.saved_as:

@@ -1,23 +1,26 @@
 """Finding a mirror's rows by some of their columns. What the engine has answered once is kept in memory."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import partial
 
 from catalog.types import Kind
+from pgwire.pgoutput import Cell
 from rewriter.render import quote_literal
 from rewriter.scalars import Stored
 from store.copy import Copy
+from store.derive import count
 from store.dialect import type_sql
 from store.engine import Engine, ResultTooLarge, Session, fetch_rows
 from store.mirror import Mirror
 from store.upkeep.changes import Row
 
 Key = tuple[Hashable, ...]
+_Groups = dict[Key, tuple[Row, ...]]
 
 _MAX_FETCHED_ROWS = 10_000
-_MAX_KEPT_CELLS = 4_000_000  # At 20 to 70 bytes each.
-_MAX_KEPT_CHARACTERS = 64 << 20
+_MAX_FETCHED_CHARACTERS = 16 << 20
+_BYTES_PER_CELL = 24  # On top of its characters, with repeated values shared.
 # Equal values can print apart: 1 and 1.0, 'a' and 'a ', and what DuckDB and PostgreSQL each make of a value.
 _CANONICAL: dict[Kind, Callable[[str], Hashable]] = {
     Kind.NUMERIC: lambda text: text if text == "NaN" else Decimal(text),
@@ -30,17 +33,25 @@ class Unindexed(Exception):
     """These rows cannot be found, or are too many to hold."""
 
 
+@dataclass(slots=True, eq=False)
+class _Fetch:
+    """What merges have changed since a fetch began."""
+
+    keys: set[Key | None] = field(default_factory=set)
+    everything: bool = False
+
+
 class Index:
     """Holds rows as the copy stores them. Whoever merges must say which of them have changed."""
 
     def __init__(self, engine: Engine, mirror: Mirror, columns: tuple[str, ...]) -> None:
-        self.rows: dict[Key, tuple[Row, ...]] = {}
-        self._during_fetches: dict[int, list[set[Key | None] | None]] = {}  # What each has been overtaken by.
+        self.rows: _Groups = {}
+        self.size = 0  # In bytes, roughly.
+        self._fetches: list[_Fetch] = []
         self._engine, self._table, self._columns = engine, mirror.table.oid, columns
         self._positions = list(map(list(mirror.stored).index, columns))
         self._canonical = [_CANONICAL.get(mirror.stored[name].form.type.kind, str) for name in columns]
-        self._max_rows = _MAX_KEPT_CELLS // len(mirror.columns)
-        self._size = 0
+        self._row_size = _BYTES_PER_CELL * (len(mirror.columns) + 2)
 
     def key(self, values: Row) -> Key | None:
         """Of these values of its columns, or of columns that are joined to them. None if one is NULL."""
@@ -57,59 +68,56 @@ class Index:
             mirror = copy.layout.mirrors[self._table]
             columns = map(mirror.stored.__getitem__, self._columns)
             tests = list(map(_may_be_among, columns, zip(*missing.values(), strict=True)))
-            found = await self._fetch(copy, tests, _MAX_FETCHED_ROWS)
+            found = await self._fetch(copy, tests, _MAX_FETCHED_ROWS, _MAX_FETCHED_CHARACTERS)
             self.rows.update((key, found.get(key, ())) for key in missing)
 
-    async def load_all(self, copy: Copy) -> None:
-        """Spares a query for each new fact. Raises Unindexed if the table is too large."""
-        found = await self._fetch(copy, [], self._max_rows)
+    async def load_all(self, copy: Copy, room: int) -> None:
+        """Spares a query for each new fact. Raises Unindexed if the table needs more than `room` bytes."""
+        found = await self._fetch(copy, [], room // 2 // self._row_size, room // 2)
         self.rows |= found
 
     def forget(self, rows: Iterable[Row] | None) -> None:
         """The keys of these rows, or all of them."""
-        keys = None if rows is None else {self.key(self.values(row)) for row in rows}
-        for changes in self._during_fetches.values():
-            changes.append(keys)
-        if keys is None:
-            self.rows, self._size = {}, 0
-        for key in filter(None, keys or ()):
+        keys = {self.key(self.values(row)) for row in rows or ()}
+        for fetch in self._fetches:
+            fetch.keys |= keys
+            fetch.everything |= rows is None
+        if rows is None:
+            self.rows, self.size = {}, 0
+        for key in filter(None, keys):
             self.rows.pop(key, None)
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.rows) > 2 * self._max_rows or self._size > 2 * _MAX_KEPT_CHARACTERS
-
-    async def _fetch(self, copy: Copy, tests: list[str], max_rows: int) -> dict[Key, tuple[Row, ...]]:
+    async def _fetch(self, copy: Copy, tests: list[str], max_rows: int, max_characters: int) -> _Groups:
         mirror = copy.layout.mirrors[self._table]
-        rows = f"FROM {mirror.name} WHERE {' AND '.join([copy.guard or 'TRUE', *tests])}"
-        select = f"SELECT {', '.join(mirror.printed().values())} {rows}"
-        changes: list[set[Key | None] | None] = []
-        self._during_fetches[id(changes)] = changes
+        source = f"FROM {mirror.name} WHERE {' AND '.join([copy.guard or 'TRUE', *tests])}"
+
+        def run(session: Session) -> tuple[_Groups, int]:
+            if not tests and count(session, f"SELECT count(*) {source}") > max_rows:
+                raise ResultTooLarge
+            session.execute(f"SELECT {', '.join(mirror.printed().values())} {source}")
+            rows, characters = fetch_rows(session, max_rows, max_characters)
+            return self._grouped(rows), characters + len(rows) * self._row_size
+
+        self._fetches.append(fetch := _Fetch())
         try:
-            found, size = await self._engine.read(partial(self._grouped, select, None if tests else rows, max_rows))
+            found, size = await self._engine.read(run)
         except ResultTooLarge as error:
             raise Unindexed from error
         finally:
-            del self._during_fetches[id(changes)]
-        for keys in changes:
-            if keys is None or tests:
-                raise Unindexed
-            for key in filter(None, keys):
-                found.pop(key, None)
-        self._size += size
+            self._fetches.remove(fetch)
+        if fetch.everything or (tests and fetch.keys):
+            raise Unindexed
+        for key in filter(None, fetch.keys):
+            found.pop(key, None)
+        self.size += size + self._row_size
         return found
 
-    def _grouped(
-        self, select: str, whole: str | None, max_rows: int, session: Session
-    ) -> tuple[dict[Key, tuple[Row, ...]], int]:
-        if whole and session.execute(f"SELECT count(*) {whole}").fetchall()[0][0] > max_rows:
-            raise ResultTooLarge
-        rows, size = fetch_rows(session.execute(select), max_rows, _MAX_KEPT_CHARACTERS)
+    def _grouped(self, rows: Iterable[Row]) -> _Groups:
         groups: dict[Key | None, list[Row]] = {}
-        shared: dict[str | None, str | None] = {}  # Most of a dimension's values repeat.
+        shared: dict[Cell, Cell] = {}  # Most of a dimension's values repeat.
         for row in rows:
             groups.setdefault(self.key(self.values(row)), []).append(tuple(map(shared.setdefault, row, row)))
-        return {key: tuple(group) for key, group in groups.items() if key}, size
+        return {key: tuple(group) for key, group in groups.items() if key}
 
 
 def _may_be_among(column: Stored, texts: Sequence[object]) -> str:

@@ -9,6 +9,7 @@ from store.engine import Engine, EngineError
 from store.upkeep.changes import Row
 from store.upkeep.index import Index, Unindexed
 
+_MAX_BYTES = 192 << 20
 _WARM_UP_REST_SECONDS = 30
 
 
@@ -32,10 +33,11 @@ class Indexes:
         if self._cold and (self._warming is None or self._warming.done()):
             self._warming = asyncio.create_task(self._load_all())
 
-    def forget(self, changed: Mapping[int, list[Row] | None]) -> None:
+    def forget(self, changed: Mapping[int, list[Row] | None], *, in_use: bool) -> None:
         """The dimension rows that a merge has changed, by table; None stands for too many to list."""
+        keeps = self._of_links if in_use and self._room > 0 else set()
         for (table, _), index in self._indexes.items():
-            rows = None if index.is_full or index not in self._of_links else changed.get(table, [])
+            rows = changed.get(table, []) if index in keeps else None
             index.forget(rows)
             if rows is None and index in self._of_links:
                 self._cold.add(index)
@@ -44,10 +46,14 @@ class Indexes:
         if self._warming:
             self._warming.cancel()
 
+    @property
+    def _room(self) -> int:
+        return _MAX_BYTES - sum(index.size for index in self._of_links)
+
     async def _load_all(self) -> None:
         for index in list(self._cold):
             with suppress(EngineError):  # A merge has overtaken the copy.
                 with suppress(Unindexed):
-                    await index.load_all(self._latest())
+                    await index.load_all(self._latest(), self._room)
                 self._cold.discard(index)
         await asyncio.sleep(_WARM_UP_REST_SECONDS)

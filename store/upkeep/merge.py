@@ -56,13 +56,15 @@ def merge(
 
     removed = added = 0
     affected = Joins(layout, {0: "(FROM affected WHERE present)"})
-    if (replaces_rows := _find_affected(session, layout, only_new)) is not None:
-        if replaces_rows:
+    fact = layout.mirror(0).table.oid
+    reaches_old_facts = _add_reached_facts(session, layout, only_new)
+    if affects_facts := reaches_old_facts or fact in only_new:
+        if reaches_old_facts or not only_new[fact]:
             removed = count(session, delete_sql(layout.table, "affected", layout.identity))
         added = count(session, f"INSERT INTO {layout.table} {affected.wide_rows()}")
         if log:
             session.execute(f"INSERT INTO {log} SELECT {', '.join(layout.identity)} FROM affected")
-    census = _census(session, affected if replaces_rows is not None else None, layout, only_new)
+    census = _census(session, affected if affects_facts else None, layout, only_new)
     dimensions = {role.table.oid for role in layout.shape.roles[1:]} & only_new.keys()
     dimension_rows = {oid: _differing_rows(session, layout.mirrors[oid]) for oid in dimensions}
     for (name,) in session.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall():
@@ -124,9 +126,10 @@ def _apply_staged(session: Session, layout: Layout, mirror: Mirror, *, only_new:
             INSERT INTO {differing} WITH old AS MATERIALIZED ({_old_rows(mirror)})
             (FROM old EXCEPT ALL {new}) UNION ALL ({new} EXCEPT ALL FROM old)""")
     if mirror is layout.mirror(0):
-        session.execute(f"""
-            CREATE TEMP TABLE IF NOT EXISTS affected AS FROM staged LIMIT 0;
-            {delete_sql("affected", "staged", names)}; INSERT INTO affected FROM staged""")
+        session.execute("CREATE TEMP TABLE IF NOT EXISTS affected AS FROM staged LIMIT 0")
+        if not only_new:
+            session.execute(delete_sql("affected", "staged", names))
+        session.execute("INSERT INTO affected FROM staged")
     if not only_new:
         session.execute(delete_sql(mirror.name, "staged", names))
     session.execute(f"INSERT INTO {mirror.name} {new}")
@@ -144,8 +147,8 @@ def _old_rows(mirror: Mirror) -> str:
     return f"FROM {mirror.name} SEMI JOIN staged USING ({', '.join(mirror.identity)})"
 
 
-def _find_affected(session: Session, layout: Layout, only_new: dict[int, bool]) -> bool | None:
-    """Completes the table `affected`. Says whether the wide table may have rows of those facts, if there are any."""
+def _add_reached_facts(session: Session, layout: Layout, only_new: dict[int, bool]) -> bool:
+    """Add to `affected` the facts that reach a differing dimension row. False if there can be none."""
     fact, reaching = layout.mirror(0), {}
     for role in range(1, len(layout.shape.roles)):
         oid, differing = layout.mirror(role).table.oid, f"{layout.mirror(role).name}_differing"
@@ -153,7 +156,7 @@ def _find_affected(session: Session, layout: Layout, only_new: dict[int, bool]) 
         if may_reach and count(session, f"SELECT count(*) FROM {differing}"):
             reaching[role] = differing
     if not reaching:
-        return not only_new[fact.table.oid] if fact.table.oid in only_new else None
+        return False
     session.execute(f"""
         CREATE TEMP TABLE IF NOT EXISTS affected AS FROM {fact.name} LIMIT 0;
         INSERT INTO affected FROM ({Joins(layout).reaching(reaching, fact.conversions())})

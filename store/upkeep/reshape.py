@@ -34,9 +34,9 @@ def reshape(session: Session, copy: Copy, transactions: Sequence[Transaction], d
 
 def _convert(session: Session, old: Mirror, new: Mirror) -> None:
     changed = [name for name, profile in old.profiles.items() if storage(profile) != storage(new.profiles[name])]
-    if any(old.stored[name].form.kind is Kind.FLOAT and name in (old.key or ()) for name in changed):
+    if any(old.stored[name].form.kind is Kind.FLOAT and (old.is_bag or name in (old.key or ())) for name in changed):
         # The engine prints floats otherwise than the stream does, so changes would not find their rows.
-        raise PgError(SqlState.FEATURE_NOT_SUPPORTED, f"a key of {old.table.name} has an odd value")
+        raise PgError(SqlState.FEATURE_NOT_SUPPORTED, f"a float that identifies a row of {old.table.name} is odd")
     if changed:
         printed = {"present": "present"} | old.printed()
         kept = {DIGEST: DIGEST} if old.is_bag else {}

@@ -115,6 +115,14 @@ def test_a_table_without_a_key_is_a_bag(db):
     check_each(db, writes, "SELECT n, s, count(*) FROM t GROUP BY 1, 2")
 
 
+def test_a_dimension_change_reaches_the_new_facts_of_a_bag(db):
+    schema = """CREATE TABLE d (k int PRIMARY KEY, name text); INSERT INTO d VALUES (1, 'a'), (2, 'b');
+        CREATE TABLE t (k int REFERENCES d); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)"""
+    follow(db, schema, "FOR TABLE t")
+    db.direct.must("INSERT INTO t VALUES (2)")
+    check_each(db, ["UPDATE d SET name = 'z' WHERE k = 2"], "SELECT name FROM t JOIN d USING (k)")
+
+
 @pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
 def test_toasted_values_that_an_update_leaves_alone(db, identity):
     schema = f"""

@@ -1,0 +1,37 @@
+"""One copy's share of the stream."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from store.replication.spool import Transaction
+
+_MAX_TRANSACTIONS = 500_000  # Each takes some 500 bytes of memory, however large it is.
+
+
+@dataclass(slots=True, eq=False)
+class Subscription:
+    """It begins before its copy is loaded, and a follower then takes it over.
+
+    Until it is cancelled its tables stay published, even once it is lost: the next copy will need them.
+    """
+
+    oids: frozenset[int]  # Of leaves.
+    backlog: list[Transaction] = field(default_factory=list)  # Not yet merged, in commit order.
+    flowing: bool = False  # It has missed no transaction since it began.
+    saved_as: str | None = None  # Its copy's name on disk, once that copy could outlast a crash of either side.
+    loss: str = ""
+    on_commit: Callable[[Transaction], None] | None = None  # In place of joining the backlog.
+    on_lost: Callable[[str], None] = lambda _: None
+
+    def offer(self, transaction: Transaction) -> None:
+        if self.flowing and any(relation.oid in self.oids for relation in transaction.relations):
+            (self.on_commit or self.backlog.append)(transaction)
+
+    def limit_backlog(self, max_bytes: int) -> None:
+        if len(self.backlog) > _MAX_TRANSACTIONS or sum(each.size for each in self.backlog) > max_bytes:
+            self.lose("it fell too far behind")
+
+    def lose(self, reason: str) -> None:
+        if self.flowing:
+            self.flowing, self.saved_as, self.backlog, self.loss = False, None, [], reason
+            self.on_lost(reason)
