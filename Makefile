@@ -24,7 +24,7 @@ demo: postgres
 	@$(BIN)/pgwide demo $(ARGS)
 
 test: postgres
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

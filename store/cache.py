@@ -213,13 +213,13 @@ class Cache:
             self.proven, self.current_at = snapshot, started
 
     async def _rebuild(self, report: Report) -> Copy:
-        def note(progress: PgError) -> None:
+        def on_progress(progress: PgError) -> None:
             self.progress = progress
             report(progress)
 
         started = time.monotonic()
         try:
-            built = await self._builder.build(self.definition, note)
+            built = await self._builder.build(self.definition, on_progress)
         finally:
             self.progress = None
         self.install(built)
@@ -227,6 +227,8 @@ class Cache:
         self._rest_until, self._built_in, self._built_at = 0, time.monotonic() - started, time.monotonic()
         copy = built.copy if isinstance(built, Follower) else built
         log.info('cache "%s" is ready, with %d rows', self.definition.name, copy.rows)
+        for note in copy.layout.notes:
+            log.info('cache "%s" differs from its definition: %s', self.definition.name, note)
         self._on_change()
         return copy
 

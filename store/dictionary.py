@@ -30,8 +30,9 @@ class Dictionary:
     def definition(self) -> str:
         return f"CREATE OR REPLACE TYPE {self.type_name} AS ENUM ({', '.join(map(quote_literal, self.values))})"
 
-    def code_sql(self, text: str) -> str:
-        return f"enum_code({text}::{self.type_name})::USMALLINT"
+    def code_sql(self, text: str, *, is_joined_on: bool) -> str:
+        """DuckDB copies a filter across a join's `=`, and so may code the other side's values too."""
+        return f"enum_code({'TRY_' * is_joined_on}CAST({text} AS {self.type_name}))::USMALLINT"
 
     def text_sql(self, code: str) -> str:
         return f"enum_range(NULL::{self.type_name})[{code} + 1]"

@@ -114,6 +114,7 @@ class Layout:
     @cached_property
     def _columns(self) -> _Columns:
         columns = _Columns()
+        joined_on = {column for role in self.shape.roles for pair in role.link for column in pair}
         for column in self.shape.columns:
             label, form = self.shape.describe(column), self.source(column).form
             output = Output(self.column_sql(column), column.relation, column.name)
@@ -123,7 +124,8 @@ class Layout:
                 )
                 form = replace(form, shown_scale=scale)
             if dictionary := self.dictionaries.get(column):
-                name = columns.add(label, output._replace(sql=dictionary.code_sql(output.sql)), form).name
+                code = dictionary.code_sql(output.sql, is_joined_on=column in joined_on)
+                name = columns.add(label, output._replace(sql=code), form).name
                 columns.stored[column] = Coded(name, form, dictionary)
             else:
                 columns.stored[column] = columns.add(label, output, form)

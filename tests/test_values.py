@@ -115,6 +115,8 @@ def test_keys_with_odd_values_still_join(db):
 
 
 def test_a_case_insensitive_collation_is_left_to_postgres(db):
+    if db.direct.value("SELECT count(*) FROM pg_collation WHERE collprovider = 'i'") == "0":
+        pytest.skip("a build without ICU has no such collations")
     db.direct.must("""
         CREATE COLLATION ci (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
         CREATE DOMAIN ci_text AS text COLLATE ci;

@@ -15,12 +15,18 @@ from bench.workload import Row
 class Score:
     reads: int = 0
     from_cache: int = 0
+    calm_reads: int = 0  # Between faults.
+    calm_misses: int = 0
     commits: int = 0
     misses: Counter[str] = field(default_factory=Counter)  # By route.
     faults: Counter[str] = field(default_factory=Counter)
     stale: list[str] = field(default_factory=list)
     torn: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+
+    @property
+    def calm_share(self) -> float:
+        return 1 - self.calm_misses / self.calm_reads if self.calm_reads else 0
 
     @property
     def cache_share(self) -> float:

@@ -22,6 +22,7 @@ _FORCED = AUTOMATIC | {"pgwide.mode": "force"}  # The proxy shares one session's
 
 _WRITERS_PER_ENDPOINT = 2
 _READERS = 2
+_MOST_PAUSE_SECONDS = 0.16
 _WEIGHTS = [1 if read.needs_quiet else 3 for read in READS]
 
 
@@ -43,6 +44,7 @@ class Clients:
         self._busy = 0
         self._is_paused = self._is_over = False
         self._sessions: list[Session] = []
+        self._pauses: dict[Session, float] = {}
 
         steps = [
             partial(self._write_then_read, self._session(endpoint, {}), self._session(proxied, AUTOMATIC))
@@ -112,5 +114,7 @@ class Clients:
         with suppress(Unreachable):
             _, route = checked_read(session, read, self._checker)
             if is_cached(route) or read.needs_quiet:
+                self._pauses.pop(session, None)
                 return
-        time.sleep(POLL_SECONDS)  # Or an outage would spend the run's reads on checking PostgreSQL.
+        self._pauses[session] = min(2 * self._pauses.get(session, POLL_SECONDS / 2), _MOST_PAUSE_SECONDS)
+        time.sleep(self._pauses[session])  # Or an outage would spend the run's reads on checking PostgreSQL.

@@ -14,6 +14,7 @@ from bench.consistency.waiting import Abandoned
 from proxy.demo.postgres import ServerError
 
 _MIN_CACHE_SHARE = 0.5
+_MIN_CALM_SHARE = 0.8  # One kind of read joins an uncached table, and seldom gets a quiet moment.
 _SOME_COMMITS = 10
 _SHOWN_FINDINGS = 5
 
@@ -55,13 +56,15 @@ def failures(score: Score) -> list[str]:
     ]
     if score.cache_share <= _MIN_CACHE_SHARE:
         found.append(f"only {score.cache_share:.0%} of the reads came from a cache")
+    if score.calm_share < _MIN_CALM_SHARE:
+        found.append(f"between faults, only {score.calm_share:.0%} of the reads came from a cache")
     return found
 
 
 def summary(score: Score) -> str:
     lines = {
         "reads": f"{score.reads:,}",
-        "from a cache": f"{score.cache_share:.1%}",
+        "from a cache": f"{score.cache_share:.1%}; between faults {score.calm_share:.1%}",
         "passed through": ", ".join(f"{route} {count:,}" for route, count in score.misses.most_common()) or "none",
         "commits": f"{score.commits:,}",
         "stale": f"{len(score.stale):,}",
@@ -73,7 +76,11 @@ def summary(score: Score) -> str:
 
 def _work(rig: Rig, reads: int) -> None:
     """Compare before the next fault, since a rebuild would wipe out any drift."""
+    score = rig.score
+    earlier_reads, earlier_misses = score.reads, score.misses.total()
     rig.wait_for_reads(reads)
+    score.calm_reads += score.reads - earlier_reads
+    score.calm_misses += score.misses.total() - earlier_misses
     rig.compare_with_postgres()
 
 

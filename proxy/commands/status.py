@@ -38,6 +38,7 @@ def describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
         return definition.name, state, None, cache.hits, None, None, None, None, policy, details[0]
     if cache.obstacle:
         details.append(_sentences(cache.obstacle))
+    details += copy.layout.notes
     shape = copy.wide.shape
     return (
         definition.name,
