@@ -1,6 +1,7 @@
 """The running proxy: what it opens, in which order, and how it stops."""
 
 import asyncio
+import gc
 import hmac
 import ipaddress
 import logging
@@ -25,7 +26,6 @@ from store.upstream import Upstream
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 10
-_SWITCH_SECONDS = 0.0005  # How long a thread that decodes changes may keep the interpreter from the clients.
 
 
 class Server:
@@ -60,7 +60,7 @@ class Server:
 async def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises StartupError or DataDirectoryError if it cannot begin."""
     loop = asyncio.get_running_loop()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    _tune_interpreter()
     os.umask(0o077)  # The data directory holds users' rows.
     async with AsyncExitStack() as stack:
         directory = DataDirectory(settings.data_dir)
@@ -104,6 +104,12 @@ async def opened_upstream(settings: Settings) -> AsyncIterator[Upstream]:
         except (PgError, ValueError) as error:
             raise StartupError(f"cannot use PostgreSQL at {settings.upstream_address}: {error}") from error
         yield upstream
+
+
+def _tune_interpreter() -> None:
+    sys.setswitchinterval(0.0005)  # How long a thread that decodes changes may keep the clients waiting.
+    gc.freeze()
+    gc.set_threshold(50_000)  # Rows are tuples without cycles. Searching them for some was a quarter of a merge.
 
 
 async def _stop_other_tasks() -> None:

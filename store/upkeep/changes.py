@@ -1,8 +1,9 @@
 """From transactions to their net effect on each mirror."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, cast
 
 import pyarrow
 
@@ -16,6 +17,7 @@ Row = tuple[Cell, ...]  # A mirror's columns, in its order.
 
 _BATCH_CHANGES = 50_000
 _BATCH_BYTES = 16 << 20
+_UNCHANGED = frozenset([UNCHANGED])  # Hashing each cell is much faster than comparing it.
 
 
 class Change(NamedTuple):
@@ -42,16 +44,19 @@ class Changes:
     mirror: Mirror
     images: dict[Row | int, Image] = field(default_factory=dict)
     only_new: bool = True  # No row that was there before has changed.
-    _key: list[int] = field(init=False)
+    _key: Callable[[Sequence[Cell]], Row] = field(init=False)
+    _key_only: Callable[[Sequence[Cell]], Row] = field(init=False)  # Of a row with a NULL appended.
 
     def __post_init__(self) -> None:
         names = [column.name for column in self.mirror.columns]
-        self._key = list(map(names.index, self.mirror.key or ()))
+        key = self.mirror.key or ()
+        self._key = picker(list(map(names.index, key)))
+        self._key_only = picker([at if name in key else len(names) for at, name in enumerate(names)])
 
     def add(self, old: Row | None, new: Row | None) -> None:
         images, origin = self.images, None
-        if old and new and UNCHANGED in new:
-            new = filled(new, old)
+        if is_partial := bool(old and new and not _UNCHANGED.isdisjoint(new)):
+            new = filled(new or (), old or ())
         if self.mirror.is_bag:
             self.only_new = False
             for row, present in ((old, False), (new, True)):
@@ -59,14 +64,14 @@ class Changes:
                     images[len(images)] = Image(row, present)
             return
         if old:
-            key = tuple([old[at] for at in self._key])
+            key = self._key(old)
             earlier = images.get(key)
             self.only_new &= earlier is not None
-            if new and UNCHANGED in new:
+            if new and is_partial and UNCHANGED in new:
                 new, origin = (filled(new, earlier.row), earlier.origin) if earlier else (new, key)
-            images[key] = Image(tuple([cell if at in self._key else None for at, cell in enumerate(old)]), False)
+            images[key] = Image(self._key_only((*old, None)), False)
         if new:
-            images[tuple([new[at] for at in self._key])] = Image(new, True, origin)
+            images[self._key(new)] = Image(new, True, origin)
 
     def columns(self) -> dict[str, Row]:
         rows = zip(*(image.row for image in self.images.values()), strict=True)
@@ -84,7 +89,7 @@ class Changes:
         has_origins = False
         for column in self.mirror.columns:
             cells = columns[column.name]
-            if UNCHANGED in cells:
+            if not _UNCHANGED.isdisjoint(cells):
                 has_origins = True
                 arrays[f"{field_name(column)}_unchanged"] = pyarrow.array([cell is UNCHANGED for cell in cells])
                 cells = tuple(None if cell is UNCHANGED else cell for cell in cells)
@@ -99,23 +104,23 @@ class Decoder:
     """Picks each mirror's columns out of its leaves' rows, which need not have them in one order."""
 
     def __init__(self, layout: Layout, sources: Sources) -> None:
-        self._targets: dict[int, list[tuple[int, list[int]]]] = {}
+        self._targets: dict[int, list[tuple[int, Callable[[Sequence[Cell]], Row]]]] = {}
         for oid, mirror in layout.mirrors.items():
             for leaf in sources[oid].leaves:
                 names = [*(name for name, _ in leaf.relation.columns), LEAF.name]
-                self._targets.setdefault(leaf.oid, []).append((oid, [names.index(c.name) for c in mirror.columns]))
+                pick = picker([names.index(column.name) for column in mirror.columns])
+                self._targets.setdefault(leaf.oid, []).append((oid, pick))
 
     def changes(self, message: bytes) -> Iterator[Change | Truncation]:
         for leaf in changed_relations(message):
-            for table, positions in self._targets.get(leaf, ()):
+            for table, pick in self._targets.get(leaf, ()):
                 if message[0] == TRUNCATE:
                     yield Truncation(table, leaf)
                     continue
                 old, new = changed_rows(message)
-                after = _picked(new, leaf, positions)
-                yield Change(
-                    table, after if message[0] == UPDATE and old is None else _picked(old, leaf, positions), after
-                )
+                after = None if new is None else pick([*new, str(leaf)])
+                before = pick([*old, str(leaf)]) if old is not None else after if message[0] == UPDATE else None
+                yield Change(table, before, after)
 
     def batches(self, layout: Layout, transactions: Iterable[Transaction]) -> Iterator[Changes | Truncation]:
         """To be applied in order. Each is of bounded size."""
@@ -138,15 +143,15 @@ class Decoder:
         yield from batch.values()
 
 
-def texts(cells: Iterable[Cell]) -> list[str]:
-    return [cell for cell in cells if isinstance(cell, str)]
+def distinct_texts(cells: Iterable[Cell]) -> list[str]:
+    return cast(list[str], list(set(cells) - {None, UNCHANGED}))
 
 
-def _picked(cells: list[Cell] | None, leaf: int, positions: list[int]) -> Row | None:
-    if cells is None:
-        return None
-    cells.append(str(leaf))
-    return tuple([cells[at] for at in positions])
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Cell]], Row]:
+    if len(positions) == 1:
+        (only,) = positions
+        return lambda cells: (cells[only],)
+    return itemgetter(*positions) if positions else lambda _: ()
 
 
 def filled(row: Row, known: Row) -> Row:

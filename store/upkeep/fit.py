@@ -7,13 +7,13 @@ from store.dialect import type_sql
 from store.dictionary import MAX_VALUE_LENGTH, MAX_VALUES, Dictionary
 from store.forms import Profile, widened
 from store.layout import Layout
-from store.upkeep.changes import Row, texts
+from store.upkeep.changes import Row, distinct_texts
 
 
 def fitted(layout: Layout, table: int, columns: Mapping[str, Row]) -> Layout:
     """The same layout if these values of the table's fit it. A dictionary that would be too large is left out."""
     mirror = layout.mirrors[table]
-    values = {name: texts(set(cells)) for name, cells in columns.items()}
+    values = {name: distinct_texts(cells) for name, cells in columns.items()}
     profiles = {**mirror.profiles, **{name: widened(mirror.stored[name].form, each) for name, each in values.items()}}
     dictionaries = dict(layout.dictionaries)
     for column, dictionary in layout.dictionaries.items():

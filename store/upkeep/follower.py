@@ -30,6 +30,7 @@ from store.view import View
 log = logging.getLogger(__name__)
 
 _MERGE_SECONDS = 5  # A merge costs much the same for one row as for thousands.
+_MOST_PAUSE_SECONDS = 0.5
 _IN_USE_SECONDS = 60  # For this long after a statement, the delta is kept ready for the next.
 _RETRY_SECONDS = 0.25
 _REST_PER_SORT = 10  # Times as long as the last sort took.
@@ -168,11 +169,11 @@ class Follower:
             self.subscription.lose(f"upkeep failed: {error}")
 
     async def _rest(self, worked: float) -> None:
-        """Unless a statement is waiting, merging takes half the time at most. Its batches grow instead."""
+        """Unless a statement is waiting, merges never run back to back. Their batches grow instead."""
         await self._pending.wait()
-        for event, seconds in ((self._awaited, worked), (self._due, _MERGE_SECONDS - worked)):
+        for event, seconds in ((self._awaited, min(worked, _MOST_PAUSE_SECONDS)), (self._due, _MERGE_SECONDS)):
             with suppress(TimeoutError):
-                await asyncio.wait_for(event.wait(), min(seconds, _MERGE_SECONDS))
+                await asyncio.wait_for(event.wait(), seconds)
 
     def _sort_if_due(self) -> None:
         is_busy = self._unmerged_changes > MAX_CHANGES / 2

@@ -13,7 +13,7 @@ from store.derive import count
 from store.dialect import type_sql
 from store.engine import Engine, ResultTooLarge, Session, fetch_rows
 from store.mirror import Mirror
-from store.upkeep.changes import Row
+from store.upkeep.changes import Row, picker
 
 Key = tuple[Hashable, ...]
 _Groups = dict[Key, tuple[Row, ...]]
@@ -49,17 +49,18 @@ class Index:
         self.size = 0  # In bytes, roughly.
         self._fetches: list[_Fetch] = []
         self._engine, self._table, self._columns = engine, mirror.table.oid, columns
-        self._positions = list(map(list(mirror.stored).index, columns))
+        self.values = picker(list(map(list(mirror.stored).index, columns)))
         self._canonical = [_CANONICAL.get(mirror.stored[name].form.type.kind, str) for name in columns]
+        self._is_verbatim = all(each is str for each in self._canonical)
         self._row_size = _BYTES_PER_CELL * (len(mirror.columns) + 2)
 
     def key(self, values: Row) -> Key | None:
         """Of these values of its columns, or of columns that are joined to them. None if one is NULL."""
-        key = tuple([text if text is None else each(str(text)) for each, text in zip(self._canonical, values)])  # noqa: B905
-        return None if None in key else key
-
-    def values(self, row: Row) -> Row:
-        return tuple([row[at] for at in self._positions])
+        if None in values:
+            return None
+        if self._is_verbatim:
+            return values
+        return tuple([canonical(str(text)) for canonical, text in zip(self._canonical, values, strict=True)])
 
     async def load(self, copy: Copy, wanted: Iterable[Row]) -> None:
         """Afterwards `rows` has the key of each of these values."""
@@ -96,7 +97,7 @@ class Index:
                 raise ResultTooLarge
             session.execute(f"SELECT {', '.join(mirror.printed().values())} {source}")
             rows, characters = fetch_rows(session, max_rows, max_characters)
-            return self._grouped(rows), characters + len(rows) * self._row_size
+            return self._grouped(rows if tests else _sharing_values(rows)), characters + len(rows) * self._row_size
 
         self._fetches.append(fetch := _Fetch())
         try:
@@ -114,10 +115,15 @@ class Index:
 
     def _grouped(self, rows: Iterable[Row]) -> _Groups:
         groups: dict[Key | None, list[Row]] = {}
-        shared: dict[Cell, Cell] = {}  # Most of a dimension's values repeat.
         for row in rows:
-            groups.setdefault(self.key(self.values(row)), []).append(tuple(map(shared.setdefault, row, row)))
+            groups.setdefault(self.key(self.values(row)), []).append(row)
         return {key: tuple(group) for key, group in groups.items() if key}
+
+
+def _sharing_values(rows: Iterable[Row]) -> Iterable[Row]:
+    """Most of a dimension's values repeat."""
+    shared: dict[Cell, Cell] = {}
+    return (tuple(map(shared.setdefault, row, row)) for row in rows)
 
 
 def _may_be_among(column: Stored, texts: Sequence[object]) -> str:

@@ -41,6 +41,8 @@ class Patched:
         stored = index.rows[key] if key else ()
         if not (key and self.patches):
             return stored
+        if not self.mirror.is_bag and index is self.identity:
+            return stored if key not in self.patches else list(filter(None, [self.patches[key]]))
         if index not in self._patched_under:
             self._patched_under[index] = {}
             self._note(index, self.patches.items())
