@@ -69,7 +69,8 @@ class Changes:
             self.only_new &= earlier is not None
             if new and is_partial and UNCHANGED in new:
                 new, origin = (filled(new, earlier.row), earlier.origin) if earlier else (new, key)
-            images[key] = Image(self._key_only((*old, None)), False)
+            if old is not new:  # Otherwise the key is the same, and the new row takes its place.
+                images[key] = Image(self._key_only((*old, None)), False)
         if new:
             images[self._key(new)] = Image(new, True, origin)
 

@@ -57,6 +57,7 @@ class Follower:
         self._indexes = Indexes(engine, lambda: self.copy)
         self._in_use_until = self._no_sort_until = 0.0
         self._unmerged_changes = 0
+        self._is_flooded = False  # The last merge had more changes than a delta takes.
         self._writing = asyncio.Lock()
         self._pending, self._due, self._awaited, self._merged = (asyncio.Event() for _ in range(4))
         self._log: str | None = None  # While the table is being sorted.
@@ -119,7 +120,7 @@ class Follower:
         return Delta(self.copy, self.subscription.backlog, self._decoder, self._indexes.get, self._due.set)
 
     def _keep_ready(self) -> None:
-        if self.subscription.backlog and time.monotonic() < self._in_use_until:
+        if self.subscription.backlog and not self._is_flooded and time.monotonic() < self._in_use_until:
             self._delta.advance()
             self._indexes.warm_up()
 
@@ -170,13 +171,19 @@ class Follower:
 
     async def _rest(self, worked: float) -> None:
         """Unless a statement is waiting, merges never run back to back. Their batches grow instead."""
+        if self._is_flooded:  # If nothing follows, a table that waited to be sorted must not wait for ever.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._pending.wait(), _MERGE_SECONDS)
+            if not self._pending.is_set():
+                self._is_flooded = False
+                self._sort_if_due()
         await self._pending.wait()
         for event, seconds in ((self._awaited, min(worked, _MOST_PAUSE_SECONDS)), (self._due, _MERGE_SECONDS)):
             with suppress(TimeoutError):
                 await asyncio.wait_for(event.wait(), seconds)
 
     def _sort_if_due(self) -> None:
-        is_busy = self._unmerged_changes > MAX_CHANGES / 2
+        is_busy = self._is_flooded or self._unmerged_changes > MAX_CHANGES / 2
         if not self._sorting and time.monotonic() >= self._no_sort_until and recluster.is_due(self.copy, is_busy):
             self._sorting = asyncio.create_task(self._recluster())
 
@@ -199,6 +206,7 @@ class Follower:
                     lambda session: merged(reshape(session, self.copy, transactions, self._decoder), session)
                 )
             subscription.backlog = [each for each in subscription.backlog if not snapshot.sees(each.xid)]
+            self._is_flooded = sum(each.changes for each in transactions) > MAX_CHANGES
             self._delta.stop()
             self._indexes.forget(changed, in_use=time.monotonic() < self._in_use_until)
             self._delta = self._new_delta()
