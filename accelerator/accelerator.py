@@ -78,7 +78,7 @@ class Accelerator:
         for reduction, (query, columns) in zip(plan.reductions, reduced, strict=True):
             lines.append(("cache", f"{reduction.cache.name}, on {reduction.cache.shape.roles[0].table.name}"))
             lines += [("proof", step) for step in reduction.proof]
-            with suppress(Unmerged):
+            with suppress(Unmerged, Overtaken):
                 if await execution.views.by_table[reduction.cache].fold(query):
                     lines.append(("folded in", "commits that are not merged yet"))
             lines += [("lookup", lookup.sql) for lookup in reduction.lookups]
