@@ -1,5 +1,6 @@
 """One statement's view of one cache."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -59,7 +60,7 @@ class View:
 
     async def fetch(self, query: EngineQuery, max_rows: int, started: Job[Columns] | None = None) -> Fetch:
         """`started` is this very query, begun early on this copy. It is used if no row that it reads is gone."""
-        fold = await self.fold(query)
+        began, fold = time.thread_time(), await self.fold(query)
         rows = fold.stored_rows() if fold else None
         if started and rows:
             started.stop()
@@ -69,6 +70,9 @@ class View:
         except BaseException:
             job.stop()
             raise
+        finally:
+            if self.delta and fold:
+                self.delta.charge(time.thread_time() - began)
 
     async def distinct_values(self, column: Stored) -> tuple[str | None, ...]:
         """They may include those of rows that the latest commits have deleted."""

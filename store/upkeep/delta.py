@@ -40,7 +40,10 @@ class _Version:
 
 
 class Delta:
-    """Takes `backlog` in order as it grows, until it meets what only a merge can apply. Then it calls `on_stuck`."""
+    """Takes `backlog` in order as it grows.
+
+    It calls `on_due` when it meets what only a merge can apply, or statements have spent `allowance` seconds on it.
+    """
 
     def __init__(
         self,
@@ -48,13 +51,14 @@ class Delta:
         backlog: list[Transaction],
         decoder: Decoder,
         index: Callable[[int, tuple[str, ...]], Index],
-        on_stuck: Callable[[], None],
+        allowance: float,
+        on_due: Callable[[], None],
     ) -> None:
         self.copy, self.backlog = copy, backlog
         self.taken = 0  # Of the backlog.
         self.behind_since: float | None = None  # When the oldest transaction that it has not taken arrived.
         self.tables = {oid: Patched(copy, mirror, index) for oid, mirror in copy.layout.mirrors.items()}
-        self._decoder, self._on_stuck = decoder, on_stuck
+        self._decoder, self._allowance, self._on_due = decoder, allowance, on_due
         self._shape = copy.layout.shape
         self._by_role = [self.tables[role.table.oid] for role in self._shape.roles]
         self._versions: list[_Version] = []
@@ -68,6 +72,11 @@ class Delta:
     def advance(self) -> None:
         if not self._is_stuck and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._take_all())
+
+    def charge(self, seconds: float) -> None:
+        self._allowance -= seconds
+        if self._allowance < 0 and not self._is_stuck:
+            self._on_due()
 
     def stop(self) -> None:
         self._is_stuck = True
@@ -114,7 +123,7 @@ class Delta:
                     self.taken += 1
                     self._progress.set()
         except (Unmerged, Unindexed, EngineError):
-            self._on_stuck()
+            self._on_due()
         finally:
             self.behind_since = None
             self._is_stuck |= self.taken < len(self.backlog)

@@ -56,6 +56,7 @@ class Follower:
         self._relations = {leaf.oid: leaf.relation for leaf in leaves_of(sources)}
         self._indexes = Indexes(engine, lambda: self.copy)
         self._in_use_until = self._no_sort_until = 0.0
+        self._merge_seconds = _MOST_PAUSE_SECONDS
         self._unmerged_changes = 0
         self._is_flooded = False  # The last merge had more changes than a delta takes.
         self._writing = asyncio.Lock()
@@ -117,7 +118,9 @@ class Follower:
             await self._merged.wait()
 
     def _new_delta(self) -> Delta:
-        return Delta(self.copy, self.subscription.backlog, self._decoder, self._indexes.get, self._due.set)
+        """Once folding has cost as much as the last merge did, the next is due."""
+        backlog = self.subscription.backlog
+        return Delta(self.copy, backlog, self._decoder, self._indexes.get, self._merge_seconds, self._due.set)
 
     def _keep_ready(self) -> None:
         if self.subscription.backlog and not self._is_flooded and time.monotonic() < self._in_use_until:
@@ -190,6 +193,7 @@ class Follower:
     async def _merge(self, snapshot: Snapshot) -> None:
         subscription = self.subscription
         if transactions := self._seen_by(snapshot):
+            started = time.monotonic()
             changed: dict[int, list[Row] | None] = {}
 
             def merged(copy: Copy, session: Session) -> Copy:
@@ -206,6 +210,7 @@ class Follower:
                     lambda session: merged(reshape(session, self.copy, transactions, self._decoder), session)
                 )
             subscription.backlog = [each for each in subscription.backlog if not snapshot.sees(each.xid)]
+            self._merge_seconds = time.monotonic() - started
             self._is_flooded = sum(each.changes for each in transactions) > MAX_CHANGES
             self._delta.stop()
             self._indexes.forget(changed, in_use=time.monotonic() < self._in_use_until)
