@@ -7,7 +7,7 @@ import pytest
 
 from bench.consistency import books
 from bench.consistency.books import BOOKS, Journal
-from bench.consistency.checker import Checker
+from bench.consistency.checker import Checker, Score
 from bench.consistency.faults import FAULTS
 from bench.consistency.reads import READS
 from bench.consistency.rig import SLOTS
@@ -94,3 +94,8 @@ def test_a_run_fails_on_a_stale_answer_a_torn_one_or_too_few_from_a_cache():
         checker = Checker(counts)
         checker.check(READS[0], [(book, commits, imbalance) for book in range(BOOKS)], route, counts)
         assert [failure.split()[0] for failure in failures(checker.score)] == verdicts
+
+
+def test_a_run_fails_if_caches_serve_too_little_between_faults():
+    (failure,) = failures(Score(reads=100, from_cache=70, calm_reads=50, calm_misses=15))
+    assert failure.startswith("between faults, only 70%")

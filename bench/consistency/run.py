@@ -56,7 +56,7 @@ def failures(score: Score) -> list[str]:
     ]
     if score.cache_share <= _MIN_CACHE_SHARE:
         found.append(f"only {score.cache_share:.0%} of the reads came from a cache")
-    if score.calm_share < _MIN_CALM_SHARE:
+    if score.calm_reads and score.calm_share < _MIN_CALM_SHARE:
         found.append(f"between faults, only {score.calm_share:.0%} of the reads came from a cache")
     return found
 
