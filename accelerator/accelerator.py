@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,22 +11,32 @@ from accelerator import routing
 from accelerator.detour import ClientConnection, Detour
 from accelerator.execution import Execution
 from accelerator.head_start import HeadStart
+from accelerator.misses import Miss, Misses
 from accelerator.planner import Parsed, Planner
 from accelerator.probe import Mode, Request, is_forced, probe
 from pgwire.errors import PgError
-from rewriter.plan import Plan
+from rewriter.lookups import lookup_sql
+from rewriter.plan import Plan, Reduction
 from rewriter.refusal import Reason, Refusal
-from rewriter.scalars import EngineQuery
+from rewriter.scalars import columns_of
 from store.engine import Columns
 from store.freshness import Demand
 from store.snapshot import Snapshot
 from store.store import Store
 from store.upkeep.delta import Unmerged
-from store.view import Overtaken
+from store.view import Fetch, Overtaken
 
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3  # A statement that waited for one merge can be overtaken by the next.
+# These will hold next time too. Where finding that out is a noticeable part of PostgreSQL's time, it is not repeated.
+_LASTING = frozenset((Reason.TOO_MANY_ROWS, Reason.UNSUPPORTED_SQL, Reason.UNSAFE_FUNCTION, Reason.ORDER_DEPENDENT)) | {
+    Reason.FACT_MISSING,
+    Reason.COLUMN_MISSING,
+    Reason.CHEAP_IN_POSTGRES,
+}
+_NOTICEABLE = 0.05
+_SETBACK_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +46,14 @@ class Answer:
     rows: bytes  # DataRows, then CommandComplete or PortalSuspended.
 
 
+@dataclass(frozen=True, slots=True)
+class PassThrough:
+    """The original is to be sent."""
+
+    reason: Reason
+    on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
+
+
 def postgres_route(reason: Reason) -> str:
     return f"postgres:{reason}"
 
@@ -43,16 +61,40 @@ def postgres_route(reason: Reason) -> str:
 class Accelerator:
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.misses = Misses()
         self._planner = Planner(store)
 
-    async def answer(self, client: ClientConnection, request: Request) -> Answer:
-        """Raises Refusal if the original is to be sent, and PgError if the statement has failed for good."""
-        parsed = await self._planner.parse(request.sql)
+    async def answer(self, client: ClientConnection, request: Request) -> Answer | PassThrough:
+        """Raises PgError if the statement has failed for good."""
+        parsed, started = None, time.monotonic()
+        try:
+            parsed = await self._planner.parse(request.sql)
+            return await self._from_cache(client, request, parsed)
+        except Refusal as refusal:
+            if parsed is None:
+                return PassThrough(refusal.reason, partial(self.misses.add_relayed, request.sql, refusal.reason))
+            record, wasted = parsed.shape.record, time.monotonic() - started
+            is_lasting = refusal.reason in _LASTING and not (record.prefers_postgres or self._setback(parsed, request))
+            if is_lasting and wasted > _NOTICEABLE * record.postgres_seconds:
+                until = time.monotonic() + _SETBACK_SECONDS
+                parsed.setback = self._circumstances(request), until, refusal.again()
+            # An error's text may quote a value.
+            detail = None if refusal.reason is Reason.ERROR else refusal.detail
+            miss = Miss(parsed.shape.text, refusal.reason, detail, refusal.hint)
+
+        def on_answered(seconds: float) -> None:
+            record.in_postgres.add(seconds)
+            self.misses.add(miss, wasted + seconds)
+
+        return PassThrough(miss.reason, on_answered)
+
+    async def _from_cache(self, client: ClientConnection, request: Request, parsed: Parsed) -> Answer:
         with HeadStart(self.store.engine, parsed.guess) as head_start:
             async with _detour(client) as detour:
                 execution, reduced = await self._reduce(detour, request, parsed, head_start, explaining=False)
                 rows = await execution.finish([column for _, columns in reduced for column in columns])
         detour.raise_if_interrupted()
+        parsed.shape.record.in_cache.add(time.monotonic() - execution.started)
         plan = execution.planned.plan
         for wide in plan.caches:
             self.store.count_hit(wide.name)
@@ -60,6 +102,7 @@ class Accelerator:
 
     async def explain(self, client: ClientConnection, sql: bytes) -> list[tuple[str, str]]:
         """Everything but the finish is really done, so this says what would happen, to one who may run it."""
+        await self.store.read_view_names()
         try:
             parsed = await self._planner.parse(sql)
             with HeadStart(self.store.engine, parsed.guess) as head_start:
@@ -75,28 +118,28 @@ class Accelerator:
 
         plan = execution.planned.plan
         lines = [("route", _cache_route(plan))]
-        for reduction, (query, columns) in zip(plan.reductions, reduced, strict=True):
-            lines.append(("cache", f"{reduction.cache.name}, on {reduction.cache.shape.roles[0].table.name}"))
-            lines += [("proof", step) for step in reduction.proof]
-            with suppress(Unmerged, Overtaken):
-                if await execution.views.by_table[reduction.cache].fold(query):
-                    lines.append(("folded in", "commits that are not merged yet"))
-            lines += [("lookup", lookup.sql) for lookup in reduction.lookups]
-            lines += [("engine", self.store.engine.explain(query)), ("partial rows", str(len(columns[0])))]
+        for reduction, (fetch, columns) in zip(plan.reductions, reduced, strict=True):
+            lines += _steps(reduction, fetch, plan, len(execution.probe.parameter_types))
+            lines += [("engine", self.store.engine.explain(fetch.query)), ("partial rows", str(len(columns[0])))]
         lines += [("joined back", scan.table.name) for scan in plan.joined_back]
         return [*lines, ("finish", plan.finish)]
 
     async def _reduce(
         self, detour: Detour, request: Request, parsed: Parsed, head_start: HeadStart, *, explaining: bool
-    ) -> tuple[Execution, list[tuple[EngineQuery, Columns]]]:
-        store, started = self.store, time.monotonic()
-        if not (explaining or parsed.needs_cost) and routing.is_cheap(parsed.cost) and not await is_forced(detour):
-            routing.check_worth_planning(parsed.cost)
+    ) -> tuple[Execution, list[tuple[Fetch, Columns]]]:
+        store, record, started = self.store, parsed.shape.record, time.monotonic()
+        setback = None if explaining else self._setback(parsed, request)
+        is_settled = setback or (not (explaining or record.needs_estimate) and record.prefers_postgres)
+        if is_settled and not await is_forced(detour):
+            record.check_worth_it()
+            if setback:
+                raise setback.again()
         session = await probe(
-            detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=parsed.needs_cost
+            detour, request, parsed.statement, store.upstream.lc_monetary, with_plan=record.needs_estimate
         )
-        if session.cost is not None:
-            parsed.learn_cost(session.cost)
+        if session.postgres_plan:
+            record.estimate.add(routing.estimated_seconds(session.postgres_plan))
+            record.least_in_cache = routing.Record().least_in_cache
         forced = session.mode is Mode.FORCE
         if not (caches := store.mentioned_in(request.sql)):
             raise Refusal(
@@ -105,9 +148,9 @@ class Accelerator:
                 "CREATE CACHE name FOR TABLE fact.",
             )
         if not forced:
-            routing.check_worth_planning(parsed.cost)
+            record.check_worth_it()
         waits = forced or explaining
-        patience = routing.FORCED_PATIENCE_SECONDS if waits else routing.patience(parsed.cost)
+        patience = routing.FORCED_PATIENCE_SECONDS if waits else record.patience
         demand = Demand(
             Snapshot(session.snapshot, store.upstream.epoch), started, session.max_staleness, patience, waits
         )
@@ -116,9 +159,9 @@ class Accelerator:
             async with detour.interruptible():
                 views = await store.freshness.views(caches, demand)
             if views.snapshot.text != session.snapshot:  # Later rows need privileges that are no older.
-                session = await probe(detour, request, parsed.statement, store.upstream.lc_monetary, with_cost=False)
+                session = await probe(detour, request, parsed.statement, store.upstream.lc_monetary, with_plan=False)
             planned = await self._planner.plan(detour, request, parsed, session, views)
-            max_rows = routing.MAX_PARTIAL_ROWS if forced else routing.affordable_rows(planned.plan, parsed.cost)
+            max_rows = routing.MAX_PARTIAL_ROWS if forced else record.affordable_rows(planned.plan)
             execution = Execution(store, detour, request, session, planned, views, max_rows, patience)
             async with detour.interruptible():
                 if not await store.freshness.deltas_ready(views, planned.plan.caches, patience):
@@ -134,6 +177,16 @@ class Accelerator:
                 if not (attempts_left and await wait(patience)):
                     break
         raise Refusal(Reason.BEHIND, "The cache has not caught up with the latest commits.", "Try again shortly.")
+
+    def _setback(self, parsed: Parsed, request: Request) -> Refusal | None:
+        if parsed.setback is None:
+            return None
+        circumstances, until, refusal = parsed.setback
+        return refusal if time.monotonic() < until and circumstances == self._circumstances(request) else None
+
+    def _circumstances(self, request: Request) -> Hashable:
+        copies = (cache.copy for cache in self.store.caches.values())
+        return request.bind.values, *(copy.layout.table for copy in copies if copy)
 
 
 @asynccontextmanager
@@ -153,6 +206,19 @@ async def _detour(client: ClientConnection) -> AsyncIterator[Detour]:
         log.exception("could not accelerate a statement")
         await detour.abandon()
         raise Refusal(Reason.ERROR, "pgwide failed.", "The proxy's log says why.") from error
+
+
+def _steps(reduction: Reduction, fetch: Fetch, plan: Plan, parameters: int) -> Iterator[tuple[str, str]]:
+    for match in reduction.matches:
+        cache = match.cache
+        yield "cache" if cache in plan.caches else "mirror", f"{cache.name}, on {cache.shape.roles[0].table.name}"
+        yield from (("proof", step) for step in match.proof)
+        for rollup in (each for each in cache.rollups if each.table in fetch.query.tables):
+            columns = ", ".join(column.name for column in columns_of(*rollup.keys))
+            yield "roll-up", f"{rollup.rows:,} groups" + f", by {columns}" * bool(columns)
+    if fetch.is_folded:
+        yield "folded in", "commits that are not merged yet"
+    yield from (("lookup", lookup_sql(lookup, parameters)) for lookup in reduction.lookups)
 
 
 def _cache_route(plan: Plan) -> str:

@@ -1,24 +1,28 @@
 """Carrying out a plan: lookups in PostgreSQL, reductions in the engine, the finish in PostgreSQL."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from accelerator.detour import Detour
 from accelerator.head_start import HeadStart
 from accelerator.planner import Planned
 from accelerator.probe import Probe, Request
 from accelerator.routing import too_many_rows
+from accelerator.session_facts import whole_numbers
 from pgwire.batch import OURS, Reply
 from pgwire.frontend import PORTAL, STATEMENT, TEXT, Bind, Execute, Parse, close, describe, each_format
 from pgwire.values import array_literal
+from rewriter.lookups import answer, answered, lookup_sql
 from rewriter.plan import Reduction
 from rewriter.refusal import Reason, Refusal
-from rewriter.scalars import EngineQuery, OneOf
+from rewriter.scalars import EngineQuery, Scalar
 from store.engine import Columns, EngineError, ResultTooLarge
 from store.freshness import Views
 from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.store import Store
+from store.view import Fetch
 
 MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to be good.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
@@ -34,8 +38,9 @@ class Execution:
     views: Views
     max_rows: int
     patience: float
+    started: float = field(default_factory=time.monotonic)
 
-    async def reduce(self, head_start: HeadStart) -> list[tuple[EngineQuery, Columns]]:
+    async def reduce(self, head_start: HeadStart) -> list[tuple[Fetch, Columns]]:
         """Raises Unmerged or Overtaken if it may succeed on a later view."""
         self._check_one_snapshot()
         if self.planned.exceeds_rows >= self.max_rows:
@@ -45,7 +50,8 @@ class Execution:
             for reduction in self.planned.plan.reductions:
                 query = await self._narrowed(reduction)
                 async with self.detour.interruptible():
-                    fetch = await head_start.fetch(self.views.by_table[reduction.cache], query, allowance)
+                    limit = int(min(allowance, reduction.max_rows))
+                    fetch = await head_start.fetch(self.views.by_table.values(), query, limit)
                 if reduction is self.planned.plan.reductions[-1]:  # PostgreSQL parses while the engine works.
                     finish = Parse(OURS, self.planned.plan.finish.encode(), self.probe.parameter_types)
                     self.detour.next_batch.add(finish.encode())
@@ -53,7 +59,7 @@ class Execution:
                 async with self.detour.interruptible():
                     columns = await fetch.result()
                 allowance -= len(columns[0])
-                results.append((query, columns))
+                results.append((fetch, columns))
         except ResultTooLarge as error:
             if not any(reduction.lookups for reduction in self.planned.plan.reductions):
                 self.planned.exceeds_rows = self.max_rows
@@ -79,7 +85,7 @@ class Execution:
             await self.detour.send(last=True)
             if later and not await self._is_current_at((later.rows[0][0] or b"").decode()):
                 raise Refusal(Reason.VALIDATING, "Something committed while the statement was being answered.")
-            if [field.type_oid for field in description.fields] != [field.type_oid for field in self.probe.fields]:
+            if [each.type_oid for each in description.fields] != [each.type_oid for each in self.probe.fields]:
                 raise Refusal(Reason.UNSUPPORTED_SQL, "The finishing query's columns are of other types.")
             if rows.overflowed or (rows.suspended and not client_limits):
                 raise Refusal(Reason.TOO_MANY_ROWS, "The result is too large to hold.")
@@ -104,23 +110,26 @@ class Execution:
     async def _narrowed(self, reduction: Reduction) -> EngineQuery:
         if not reduction.lookups:
             return reduction.query
-        view = self.views.by_table[reduction.cache]
+        domains = []
         async with self.detour.interruptible():
-            dictionaries = [await view.distinct_values(lookup.column) for lookup in reduction.lookups]
+            for lookup in reduction.lookups:
+                view = next(view for view in self.views.by_table.values() if view.is_read_by(lookup.domain))
+                domains.append(await view.distinct_values(lookup.domain))
+        types = self.probe.parameter_types
         replies = [
             self.detour.next_batch.run(
-                lookup.sql.encode(),
-                self.probe.parameter_types,
+                lookup_sql(lookup, len(types)).encode(),
+                types,
                 self._with_arrays([list(map(str, range(len(values)))), values]),
             )
-            for lookup, values in zip(reduction.lookups, dictionaries, strict=True)
+            for lookup, values in zip(reduction.lookups, domains, strict=True)
         ]
         await self.detour.send()
-        passed = (
-            OneOf(lookup.column, tuple(values[int(position or 0)] for (position,) in reply.rows))
-            for lookup, values, reply in zip(reduction.lookups, dictionaries, replies, strict=True)
-        )
-        return replace(reduction.query, filter=(*reduction.query.filter, *passed))
+        answers: dict[Scalar, Scalar] = {
+            lookup: answer(lookup, values, whole_numbers(reply))
+            for lookup, values, reply in zip(reduction.lookups, domains, replies, strict=True)
+        }
+        return answered(reduction.query, answers)
 
     def _with_arrays(self, columns: Iterable[Sequence[str | None]]) -> Bind:
         own, arrays = self.request.bind, tuple(map(array_literal, columns))

@@ -4,14 +4,14 @@ A statement that came to the same engine query twice running will likely do so a
 is used only if the probe passes and the plan then asks for exactly that query, on that very copy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from rewriter.scalars import EngineQuery
 from store.copy import Copy
 from store.engine import Engine
-from store.view import Fetch, View
+from store.view import Fetch, View, fetch, start
 
 _Request = tuple[EngineQuery, int]  # With its row limit.
 
@@ -28,25 +28,27 @@ class HeadStart:
         self._guess, self._expected = guess, guess.request
         self._asked: _Request | None = None
         self._copy = guess.latest() if guess.repeated else None
-        self._job = engine.fetch(*guess.request, self._copy.guard) if guess.request and self._copy else None
+        self._fetch = None
+        if guess.request and self._copy and guess.request[0].tables <= self._copy.layout.tables:
+            self._fetch = start(engine, self._copy, *guess.request)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if self._job:
-            self._job.stop()
+        if self._fetch:
+            self._fetch.job.stop()
         self._guess.request = None if error_type else self._asked
         self._guess.repeated = self._guess.request == self._expected
 
-    async def fetch(self, view: View, query: EngineQuery, max_rows: int) -> Fetch:
+    async def fetch(self, views: Iterable[View], query: EngineQuery, max_rows: int) -> Fetch:
         """The job is stopped when the next is asked for, or the statement ends."""
         is_first, request = self._asked is None, (query, max_rows)
+        views = [view for view in views if view.is_read_by(query)]
         if is_first:
-            self._asked, self._guess.latest = request, view.latest
-        if self._job and not (is_first and request == self._expected and view.copy is self._copy):
-            self._job.stop()
-            self._job = None
-        fetch = await view.fetch(query, max_rows, self._job)
-        self._job = fetch.job
-        return fetch
+            self._asked, self._guess.latest = request, views[0].latest
+        if self._fetch and not (is_first and request == self._expected and [v.copy for v in views] == [self._copy]):
+            self._fetch.job.stop()
+            self._fetch = None
+        self._fetch = await fetch(views, query, max_rows, self._fetch)
+        return self._fetch

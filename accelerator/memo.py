@@ -1,6 +1,7 @@
 """A bounded memo for the rewriter's pure stages, which run off the event loop."""
 
 import asyncio
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -17,18 +18,27 @@ class Memo(Generic[Result]):
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Result | Refusal] = OrderedDict()
+        self._lock = threading.Lock()
 
     async def get(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        try:
-            outcome = self._entries[key]
-            self._entries.move_to_end(key)
-        except KeyError:
-            outcome = self._entries[key] = await asyncio.to_thread(_outcome, compute)
-            if len(self._entries) > _ENTRIES:
-                self._entries.popitem(last=False)
-        if isinstance(outcome, Refusal):
-            raise Refusal(outcome.reason, outcome.detail, outcome.hint)
-        return outcome
+        known = self._known(key)
+        return await asyncio.to_thread(self.now, key, compute) if known is None else _result(known)
+
+    def now(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """On the caller's own thread."""
+        if (outcome := self._known(key)) is None:
+            outcome = _outcome(compute)
+            with self._lock:
+                self._entries[key] = outcome
+                if len(self._entries) > _ENTRIES:
+                    self._entries.popitem(last=False)
+        return _result(outcome)
+
+    def _known(self, key: Hashable) -> Result | Refusal | None:
+        with self._lock:
+            if (outcome := self._entries.get(key)) is not None:
+                self._entries.move_to_end(key)
+            return outcome
 
 
 def _outcome(compute: Callable[[], Result]) -> Result | Refusal:
@@ -38,3 +48,9 @@ def _outcome(compute: Callable[[], Result]) -> Result | Refusal:
         return refusal.with_traceback(None)
     except RecursionError:
         return unsupported("Nesting this deep")
+
+
+def _result(outcome: Result | Refusal) -> Result:
+    if isinstance(outcome, Refusal):
+        raise outcome.again()
+    return outcome

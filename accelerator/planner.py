@@ -1,48 +1,51 @@
 """From a probed statement to a plan: the rewriter's stages, with PostgreSQL asked in between."""
 
-import time
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from accelerator.detour import Detour
 from accelerator.head_start import Guess
 from accelerator.memo import Memo
 from accelerator.probe import Probe, Request
+from accelerator.routing import Record
+from accelerator.session_facts import read_shadowed_types, read_views, read_zone
+from accelerator.shape import spelling
 from catalog.routines import Routine
-from catalog.tables import Table
 from pgwire.errors import PgError
 from pgwire.frontend import BINARY, Bind
-from rewriter.bind import Bound, bind
-from rewriter.needs import Answers, Constant, Needs, needs
+from rewriter.bind import Bound, Names, bind
+from rewriter.needs import Answers, Constant, Needs, ZoneWanted, needs, privilege_checks
 from rewriter.parse import Statement, parse
 from rewriter.plan import Plan, plan
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
 from rewriter.routines import check_routines
+from rewriter.simplify import simplify
 from rewriter.tree import Call, Cast, Expr, Parameter, walk
+from rewriter.views import by_name
 from store.freshness import Views
 from store.store import Store
 
 MAX_SQL_BYTES = 256 << 10
-_COST_LIFETIME_SECONDS = 60
+
+
+@dataclass(slots=True, eq=False)
+class Shape:
+    """What has been learned of the statements that differ only in their literals."""
+
+    text: str
+    record: Record = field(default_factory=Record)
+    routines: tuple[Hashable, tuple[Routine, ...]] = None, ()
 
 
 @dataclass(slots=True, eq=False)
 class Parsed:
-    """A statement's text, and what has been learned about it."""
+    """A statement, whatever its comments."""
 
     statement: Statement
-    cost: float = 0
-    cost_expires: float = 0
+    shape: Shape
     guess: Guess = field(default_factory=Guess)
-    routines: tuple[Hashable, tuple[Routine, ...]] = None, ()
-
-    @property
-    def needs_cost(self) -> bool:
-        return time.monotonic() >= self.cost_expires
-
-    def learn_cost(self, cost: float) -> None:
-        self.cost, self.cost_expires = cost, time.monotonic() + _COST_LIFETIME_SECONDS
+    setback: tuple[Hashable, float, Refusal] | None = None  # For which caches and until when it is not tried again.
 
 
 @dataclass(slots=True, eq=False)
@@ -62,64 +65,103 @@ class _Analysed:
     needs: Needs
     constants_sql: bytes
     types_sql: bytes
-    reads_sql: tuple[bytes, ...]
+    checks_sql: tuple[bytes, ...]
     types: dict[Expr, int] | None = None  # Kept if the tables alone decide them.
 
 
 class Planner:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._by_text: Memo[Parsed] = Memo()
         self._parsed: Memo[Parsed] = Memo()
+        self._shapes: Memo[Shape] = Memo()
         self._analysed: Memo[_Analysed] = Memo()
-        self._planned: Memo[Planned] = Memo()
+        self._planned: Memo[Planned | ZoneWanted] = Memo()
 
     async def parse(self, sql: bytes) -> Parsed:
         if len(sql) > MAX_SQL_BYTES:
             raise unsupported("A statement this long")
+
+        def read() -> Parsed:
+            bare, shape = spelling(sql)
+            known = self._shapes.now(shape or sql, lambda: Shape(shape))
+            return self._parsed.now(bare, lambda: Parsed(parse(sql.decode()), known))
+
         try:
-            return await self._parsed.get(sql, lambda: Parsed(parse(sql.decode())))
+            return await self._by_text.get(sql, read)
         except UnicodeError as error:
             raise Refusal(Reason.ERROR, "The statement is not valid UTF-8.") from error
 
     async def plan(self, detour: Detour, request: Request, parsed: Parsed, probe: Probe, views: Views) -> Planned:
-        async with detour.interruptible():
-            try:
-                by_oid = await self._store.tables(probe.oids.values(), views)
-                routines = await self._routines(parsed, views.catalog_version, probe.schemas)
-            except PgError as error:  # On the service role's connection, so not the client's error.
-                raise Refusal(Reason.NOT_READY, "pgwide cannot read the catalog.") from error
-            tables = {name: by_oid[oid] for name, oid in probe.oids.items() if oid in by_oid}
-            analysed = await self._analysed.get(
-                (parsed, tuple(tables.items()), routines), lambda: _analyse(parsed.statement, tables, routines)
-            )
+        analysed, routines = await self._analyse(detour, parsed, probe, views)
         constants, types = await _ask(detour, request, analysed, probe.parameter_types)
-        answers = Answers(constants, types, probe.parameter_types, any(each.user_defined for each in routines))
+        user_routines = frozenset(each.name for each in routines if each.user_defined)
+        answers = Answers(constants, types, probe.parameter_types, user_routines, can_ask=True)
         caches = list(views.by_table)
 
-        def make_plan() -> Planned:
-            made = plan(analysed.bound, caches, answers, self._store.engine.capabilities)
+        def make_plan() -> Planned | ZoneWanted:
+            try:
+                made = plan(analysed.bound, caches, answers, self._store.engine.capabilities)
+            except ZoneWanted as wanted:
+                return ZoneWanted(wanted.name, wanted.years)
             return Planned(made, any(each.may_read_tables for each in routines))
 
-        known = (*answers.constants.values(), *answers.types.values(), answers.parameter_types)
-        async with detour.interruptible():
-            return await self._planned.get((analysed, *caches, *known), make_plan)
+        known = (analysed, *caches, *answers.constants.values(), *answers.types.values(), answers.parameter_types)
+        while True:
+            async with detour.interruptible():
+                outcome = await self._planned.get((*known, *answers.zones.items()), make_plan)
+            if isinstance(outcome, Planned):
+                return outcome
+            answers = replace(answers, zones={**answers.zones, outcome: await read_zone(detour, probe, outcome)})
 
-    async def _routines(self, parsed: Parsed, version: Hashable, schemas: tuple[str, ...]) -> tuple[Routine, ...]:
-        key, routines = parsed.routines
-        if key != (version, schemas):
-            statement = parsed.statement
-            names = statement.functions, statement.operators, statement.cast_types
-            routines = tuple(await self._store.upstream.routines(schemas + statement.schemas, *names))
-            parsed.routines = (version, schemas), routines
+    async def _analyse(
+        self, detour: Detour, parsed: Parsed, probe: Probe, views: Views
+    ) -> tuple[_Analysed, tuple[Routine, ...]]:
+        uncached = {oid for oid in probe.oids.values() if not any(oid in wide.catalog for wide in views.by_table)}
+        reached = await read_views(detour, probe, uncached) if uncached else ()
+        relations = by_name(probe.oids, reached)
+        oids = probe.oids | {name: each.oid for name, each in relations.items()}
+        definitions = {
+            name: (each.table, (await self.parse(each.definition.encode())).statement)
+            for name, each in relations.items()
+            if each.definition
+        }
+        statement = (
+            parsed.statement.with_views(each for _, each in definitions.values()) if reached else parsed.statement
+        )
+        shadowed = await read_shadowed_types(detour, probe, statement.cast_types)
+        async with detour.interruptible():
+            try:
+                by_oid = await self._store.tables([oid for name, oid in oids.items() if name not in definitions], views)
+                routines = await self._routines(parsed.shape, statement, views.catalog_version, probe.schemas)
+            except PgError as error:  # On the service role's connection, so not the client's error.
+                raise Refusal(Reason.NOT_READY, "pgwide cannot read the catalog.") from error
+            tables = {name: by_oid[oid] for name, oid in oids.items() if oid in by_oid}
+
+            def analyse() -> _Analysed:
+                check_routines(statement, routines)
+                aggregates = frozenset(routine.name for routine in routines if routine.aggregate)
+                seals = any(each.is_hidden for each in reached)
+                return _analysed(bind(statement, Names(tables, aggregates, definitions, seals, shadowed)))
+
+            key = parsed, tuple(tables.items()), tuple(relations.items()), reached, routines, shadowed
+            return await self._analysed.get(key, analyse), routines
+
+    async def _routines(
+        self, shape: Shape, statement: Statement, version: Hashable, schemas: tuple[str, ...]
+    ) -> tuple[Routine, ...]:
+        names = schemas + statement.schemas, statement.functions, statement.operators, statement.cast_types
+        key, routines = shape.routines
+        if key != (version, names):
+            routines = tuple(await self._store.upstream.routines(*names))
+            shape.routines = (version, names), routines
         return routines
 
 
-def _analyse(statement: Statement, tables: dict[str, Table], routines: tuple[Routine, ...]) -> _Analysed:
-    check_routines(statement, routines)
-    bound = bind(statement, tables, frozenset(routine.name for routine in routines if routine.aggregate))
-    wanted = needs(bound.query)
-    constants, types, *reads = (render(each).encode() for each in (wanted.constants, wanted.types, *wanted.reads))
-    return _Analysed(bound, wanted, constants, types, tuple(reads))
+def _analysed(bound: Bound) -> _Analysed:
+    checks = tuple(render(each).encode() for each in privilege_checks(bound.query))
+    wanted = needs((simple := replace(bound, query=simplify(bound.query))).query)
+    return _Analysed(simple, wanted, render(wanted.constants).encode(), render(wanted.types).encode(), checks)
 
 
 async def _ask(
@@ -127,7 +169,7 @@ async def _ask(
 ) -> tuple[dict[Expr, Constant], dict[Expr, int]]:
     batch, wanted = detour.next_batch, analysed.needs
     queued = len(batch.requests)
-    for sql in analysed.reads_sql:
+    for sql in analysed.checks_sql:
         batch.run(sql)
     evaluated = described = None
     if wanted.constants.outputs:

@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import lru_cache
+from typing import Any
 
 from accelerator.detour import Detour
 from catalog.durations import parse_duration
@@ -34,6 +35,10 @@ _SETTINGS = (
     "transaction_isolation",
     "statement_timeout",
     "lc_monetary",
+    "TimeZone",
+    "timezone_abbreviations",
+    "DateStyle",
+    "extra_float_digits",
     *_REQUIRED,
     *_CHEAP_PLANNING,
 )
@@ -73,7 +78,8 @@ class Probe:
     oids: dict[str, int]  # By the name in the statement. A CTE's name may be missing.
     description: Reply  # The original's RowDescription.
     parameter_types: tuple[int, ...]
-    cost: float | None  # Of PostgreSQL's own plan, if asked for.
+    settings: dict[str, str]
+    postgres_plan: dict[str, Any] | None  # If asked for.
 
     @property
     def fields(self) -> list[Field]:
@@ -112,13 +118,13 @@ def _chosen_mode(detour: Detour, setting: str) -> Mode:
     return mode
 
 
-async def probe(detour: Detour, request: Request, statement: Statement, lc_monetary: str, *, with_cost: bool) -> Probe:
+async def probe(detour: Detour, request: Request, statement: Statement, lc_monetary: str, *, with_plan: bool) -> Probe:
     """Raises a Refusal unless the session's state allows an answer from a cache."""
     batch, bind = detour.next_batch, request.bind
     # The client's own statement fixed its parameter types, and fails here if its result type has changed.
     prepared = None if request.prepared_as is None else batch.add(describe(STATEMENT, request.prepared_as))
     explained = None
-    if with_cost:
+    if with_plan:
         batch.describe(request.sql, request.types)  # So that an error points into the original.
         explained = batch.run(
             b"EXPLAIN (FORMAT JSON) " + request.sql,
@@ -174,7 +180,8 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
         },
         description,
         own.parameter_types,
-        json.loads(explained.rows[0][0] or b"")[0]["Plan"]["Total Cost"] if explained else None,
+        settings,
+        json.loads(explained.rows[0][0] or b"")[0]["Plan"] if explained else None,
     )
 
 

@@ -1,43 +1,108 @@
-"""Whether a cache would beat PostgreSQL's own plan. Costs are in PostgreSQL's planner units, about 10 µs."""
+"""Whether a cache would beat PostgreSQL: by estimate at first, and by measured times once there are any.
+
+Each side is believed to take what it last took. One that has not been timed lately is given the benefit of the
+doubt, so the other is tried whenever it might be faster, and only then.
+"""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from statistics import median_low
+from typing import Any
 
 from rewriter.plan import Plan
 from rewriter.refusal import Reason, Refusal
 
 MAX_PARTIAL_ROWS = 250_000
-
-_FIXED_COST = 200.0  # The engine query and the finishing query, with no rows.
-_ENGINE_ROW_COST = 0.0002
-_PARTIAL_ROW_COST = 0.3
-_PATIENCE_PER_COST = 2e-6  # Seconds. Waiting in vain adds to PostgreSQL's own time, so it is a fraction of that.
-_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2
 FORCED_PATIENCE_SECONDS = 10
+
+_COST_SECONDS = 3e-6  # For one of PostgreSQL's planner units.
+_ROW_SECONDS = 1e-6  # For a row that passes through a node of its plan, in memory.
+_FIXED_SECONDS = 0.001  # The engine query and the finishing query, with no rows.
+_ENGINE_ROW_SECONDS = 1e-9
+_PARTIAL_ROW_SECONDS = 2e-6
+_MARGIN = 1.1  # Near a tie the cache keeps the load off PostgreSQL.
+_LIFETIME_SECONDS = 60
+_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2
+_PATIENCE = 2 / 3  # Waiting in vain adds to PostgreSQL's own time, so it is a fraction of that.
 _USE_FORCE = "SET pgwide.mode = force to use the cache anyway."
 
 
-def is_cheap(postgres_cost: float) -> bool:
-    return postgres_cost <= _FIXED_COST
+class Timing:
+    """The latest few times of one way to answer."""
+
+    def __init__(self) -> None:
+        self._times: deque[float] = deque(maxlen=3)
+        self._expires = 0.0
+
+    @property
+    def seconds(self) -> float | None:
+        return median_low(self._times) if time.monotonic() < self._expires else None
+
+    def add(self, seconds: float) -> None:
+        if self.seconds is None:
+            self._times.clear()
+        self._times.append(seconds)
+        # Timing a slow way again costs a user that long, so it is put off for longer.
+        self._expires = time.monotonic() + max(_LIFETIME_SECONDS, 1_000 * seconds)
 
 
-def check_worth_planning(postgres_cost: float) -> None:
-    if is_cheap(postgres_cost):
-        raise Refusal(Reason.CHEAP_IN_POSTGRES, "PostgreSQL's own plan is cheaper than using a cache.", _USE_FORCE)
+@dataclass(slots=True, eq=False)
+class Record:
+    """Of all the statements of one shape."""
+
+    estimate: Timing = field(default_factory=Timing)
+    in_postgres: Timing = field(default_factory=Timing)
+    in_cache: Timing = field(default_factory=Timing)
+    least_in_cache: float = _FIXED_SECONDS  # By its last plan.
+
+    @property
+    def needs_estimate(self) -> bool:
+        return self.estimate.seconds is None
+
+    @property
+    def postgres_seconds(self) -> float:
+        return self.in_postgres.seconds or self.estimate.seconds or 0
+
+    @property
+    def patience(self) -> float:
+        """How many seconds to wait for a cache to catch up."""
+        return min(max(self.postgres_seconds * _PATIENCE, _LEAST_PATIENCE_SECONDS), _MOST_PATIENCE_SECONDS)
+
+    @property
+    def prefers_postgres(self) -> bool:
+        return (self.in_cache.seconds or self.least_in_cache) > self.postgres_seconds * _MARGIN
+
+    def check_worth_it(self) -> None:
+        if self.prefers_postgres:
+            how = "measured" if self.in_postgres.seconds and self.in_cache.seconds else "estimated"
+            raise Refusal(Reason.CHEAP_IN_POSTGRES, f"PostgreSQL's own plan is {how} to be faster.", _USE_FORCE)
+
+    def affordable_rows(self, plan: Plan) -> int:
+        """How many partial rows the finish can take and still be done first."""
+        replaced = max(cache.shape.roles[0].table.rows for cache in plan.caches)
+        for scan in plan.joined_back:
+            if scan.table.rows >= replaced > 0:
+                detail = f"PostgreSQL would still read {scan.table.name}, the largest table in the query."
+                raise Refusal(Reason.CHEAP_IN_POSTGRES, detail, _USE_FORCE)
+        self.least_in_cache = _FIXED_SECONDS + _ENGINE_ROW_SECONDS * sum(each.rows_read for each in plan.reductions)
+        self.check_worth_it()
+        rows = (self.postgres_seconds * _MARGIN - self.least_in_cache) / _PARTIAL_ROW_SECONDS
+        return min(1 << int(max(rows, 100)).bit_length(), MAX_PARTIAL_ROWS)  # Round, so that it seldom changes.
 
 
-def patience(postgres_cost: float) -> float:
-    """How many seconds to wait for a cache to catch up."""
-    return min(max(postgres_cost * _PATIENCE_PER_COST, _LEAST_PATIENCE_SECONDS), _MOST_PATIENCE_SECONDS)
+def estimated_seconds(plan: dict[str, Any]) -> float:
+    """From EXPLAIN. Its costs suit a scan, but price an index's pages as if they were on disk."""
+    return float(min(plan["Total Cost"] * _COST_SECONDS, _work(plan, 1)))
 
 
-def affordable_rows(plan: Plan, postgres_cost: float) -> int:
-    """How many partial rows the finish can take and still be done first."""
-    replaced = max(cache.shape.roles[0].table.rows for cache in plan.caches)
-    for scan in plan.joined_back:
-        if scan.table.rows >= replaced > 0:
-            detail = f"PostgreSQL would still read {scan.table.name}, the largest table in the query."
-            raise Refusal(Reason.CHEAP_IN_POSTGRES, detail, _USE_FORCE)
-    spare = postgres_cost - _ENGINE_ROW_COST * sum(reduction.cache.rows for reduction in plan.reductions)
-    check_worth_planning(spare)
-    return min(int((spare - _FIXED_COST) / _PARTIAL_ROW_COST) + 1, MAX_PARTIAL_ROWS)
+def _work(node: dict[str, Any], loops: float) -> float:
+    below = node.get("Plans", [])
+    if node["Node Type"] == "Seq Scan" or "Filter" in node or any("Subplan Name" in child for child in below):
+        return float(node["Total Cost"] * _COST_SECONDS * loops)  # It does not say how many rows it looks at.
+    inner_loops = loops * below[0]["Plan Rows"] if node["Node Type"] == "Nested Loop" else loops
+    works = (_work(child, inner_loops if child["Parent Relationship"] == "Inner" else loops) for child in below)
+    return float(node["Plan Rows"] * loops * _ROW_SECONDS + sum(works))
 
 
 def too_many_rows(limit: int) -> Refusal:

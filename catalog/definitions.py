@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -35,6 +35,7 @@ class Definition(BaseModel):
     name: str
     select: str | None = None
     fact: str | None = None  # The table of FOR TABLE, quoted.
+    using: Literal["parquet"] | None = None  # It is also kept in a file of that format.
     cluster_by: tuple[tuple[str, ...], ...] = ()  # Each a column, or a role and a column.
     refresh: Refresh | None = None  # By default ON COMMIT where that works, and ON DEMAND elsewhere.
     every: str | None = None  # The interval of EVERY, as written.

@@ -100,4 +100,7 @@ BUILTIN = {
         *(DATE, TIMESTAMP, TIMESTAMPTZ, TEXT, VARCHAR, BPCHAR, UUID),
     )
 }
+BUILTIN_BY_NAME = {type_.name: type_ for type_ in BUILTIN.values()}
+INTERVAL = _builtin(1186, "interval", Kind.OPAQUE)
+TIMES = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 INTEGER_MAX = {INT2.oid: 2**15 - 1, INT4.oid: 2**31 - 1, INT8.oid: 2**63 - 1}

@@ -2,16 +2,16 @@
 
 from functools import partial
 
-from accelerator.accelerator import Accelerator, Answer, postgres_route
+from accelerator.accelerator import Accelerator, Answer, PassThrough, postgres_route
 from accelerator.probe import Request
 from pgwire.backend import FAILED
 from pgwire.batch import Reply
 from pgwire.errors import PgError
 from pgwire.framing import Piece, frame
 from pgwire.frontend import SYNC, Bind, Execute
-from proxy.relay import Relay, Watcher
+from proxy.relay import Relay, Watcher, timing
 from proxy.statements import Prepared, Routes
-from rewriter.refusal import Reason, Refusal
+from rewriter.refusal import Reason
 
 
 class Answering:
@@ -22,8 +22,8 @@ class Answering:
 
     async def query(self, query: Piece) -> None:
         outcome = await self._accelerate(Request(query.body[:-1]))
-        if outcome is None:
-            self._relay.forward(query.data)
+        if isinstance(outcome, PassThrough):
+            self._relay.forward(query.data, timing(outcome.on_answered))
         else:
             self._relay.end_query(outcome.description + outcome.rows if isinstance(outcome, Answer) else b"")
 
@@ -31,10 +31,10 @@ class Answering:
         """`pieces` are the Bind, perhaps a Describe, and the Execute."""
         relay, parse, max_rows = self._relay, prepared.parse, Execute.decode(pieces[-1].body).max_rows
         outcome = await self._accelerate(Request(parse.sql, bind, parse.types, parse.name, max_rows), prepared)
-        if outcome is None:
+        if isinstance(outcome, PassThrough):
             self._routes.bound = self._routes.last
             for piece in pieces:
-                relay.forward(piece.data)
+                relay.forward(piece.data, timing(outcome.on_answered) if piece is pieces[-1] else None)
         elif isinstance(outcome, Answer):
             described = len(pieces) == 3
             relay.client.write(frame(b"2") + outcome.description * described + outcome.rows)
@@ -49,25 +49,22 @@ class Answering:
     def _describe_as(self, original: bytes, epoch: int, reply: Piece) -> bytes | None:
         return original if reply.tag == b"T" and epoch == self._relay.pipeline.portal_epoch else None
 
-    async def _accelerate(self, request: Request, prepared: Prepared | None = None) -> Answer | PgError | None:
-        """None if the original is to be forwarded. An error has already been sent."""
+    async def _accelerate(self, request: Request, prepared: Prepared | None = None) -> Answer | PassThrough | PgError:
+        """An error has already been sent."""
         await self._relay.begin_statement()
         if reason := self._obstacle(prepared):
             self._routes.last = postgres_route(reason)
-            return None
+            return PassThrough(reason, partial(self._accelerator.misses.add_relayed, request.sql, reason))
         try:
-            answer = await self._accelerator.answer(self._relay, request)
-        except Refusal as refusal:
-            if not prepared:  # PostgreSQL 18 cannot take a simple query in the middle of our pipeline.
-                self._relay.forward(SYNC, Reply())
-            self._routes.last = postgres_route(refusal.reason)
-            return None
+            outcome = await self._accelerator.answer(self._relay, request)
         except PgError as error:
             self._routes.last = postgres_route(Reason.ERROR)
             await self._relay.fail(error)
             return error
-        self._routes.last = answer.route
-        return answer
+        if isinstance(outcome, PassThrough) and not prepared:  # PostgreSQL 18 takes no simple query in our pipeline.
+            self._relay.forward(SYNC, Reply())
+        self._routes.last = outcome.route if isinstance(outcome, Answer) else postgres_route(outcome.reason)
+        return outcome
 
     def _obstacle(self, prepared: Prepared | None) -> Reason | None:
         relay, pipeline = self._relay, self._relay.pipeline

@@ -1,6 +1,7 @@
 """The server's side of a session: its messages go to the client untouched, unless they answer ours."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -23,6 +24,17 @@ _READING_SETTINGS = {
     b"client_encoding",
     b"standard_conforming_strings",
 }
+
+
+def timing(on_answered: Callable[[float], None]) -> Watcher:
+    """Tells how many seconds from now a request took to succeed."""
+    started = time.monotonic()
+
+    def watch(reply: Piece) -> None:
+        if reply.tag in (b"C", b"s"):
+            on_answered(time.monotonic() - started)
+
+    return watch
 
 
 class Relay:

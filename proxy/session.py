@@ -19,7 +19,7 @@ from proxy.commands.console import CommandPortal, Console
 from proxy.commands.run import CommandRunner
 from proxy.commands.syntax import first_word, parse_commands
 from proxy.commands.tables import stand_in
-from proxy.relay import Relay
+from proxy.relay import Relay, Watcher, timing
 from proxy.statements import Prepared, Routes, Statements
 from rewriter.refusal import Reason
 
@@ -46,6 +46,7 @@ class Session:
         self._inbox: deque[Piece] = deque()
         self._task: asyncio.Task[None] | None = None
         self._statements = Statements()
+        self._bound_timing: Watcher | None = None  # For the Execute of the latest Bind, which was relayed.
 
     def receive(self, chunk: bytes) -> None:
         self._inbox += self._splitter.feed(chunk)
@@ -117,7 +118,7 @@ class Session:
         else:
             reason = Reason.UNSUPPORTED_SQL
         self._routes.last = postgres_route(reason)
-        self.relay.forward(piece.data)
+        self.relay.forward(piece.data, self._timing(sql, reason))
         return None
 
     def _on_parse(self, piece: Piece) -> None:
@@ -152,6 +153,7 @@ class Session:
                 return self._answering.portal(prepared, bind, [piece, *rest])
             reason = Reason.PIPELINE
         self._routes.bound = postgres_route(reason or Reason.NO_CACHE)
+        self._bound_timing = self._timing(prepared.parse.sql, reason) if prepared and reason else None
         self.relay.forward(piece.data)
         return None
 
@@ -172,8 +174,13 @@ class Session:
             return self._console.execute(Execute.decode(piece.body))
         if portal not in self._answering.portals:
             self._routes.last = self._routes.bound
-        self.relay.forward(piece.data)
+        watcher, self._bound_timing = self._bound_timing, None
+        self.relay.forward(piece.data, watcher)
         return None
+
+    def _timing(self, sql: bytes, reason: Reason) -> Watcher | None:
+        is_miss = reason in (Reason.NO_CACHE, Reason.PIPELINE)
+        return timing(partial(self._accelerator.misses.add_relayed, sql, reason)) if is_miss else None
 
     def _forget_portal(self, portal: bytes) -> None:
         self._console.portals.pop(portal, None)

@@ -9,15 +9,30 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from catalog.types import BUILTIN, FLOAT4, FLOAT8, INT2, INT4, INT8, NUMERIC, Kind, Type
+from rewriter.holistic import whole_aggregate
 from rewriter.lower import sorts_exactly
-from rewriter.needs import Answers
+from rewriter.measures import EXTREMES, extreme, total
+from rewriter.needs import VARIANCES, Answers
 from rewriter.nulls import nullifying
-from rewriter.partials import PartialRows, builtin
-from rewriter.scalars import BOOLEAN, COUNT, SCALE, Form, Measure, Op, Operation, Scalar, all_of
-from rewriter.tree import Aggregate, Cast, Construct, Expr, Number, Operator, Ref, String, Syntax
+from rewriter.partials import PartialRows
+from rewriter.scalars import COUNT, Measure, Op, Scalar
+from rewriter.tree import (
+    NULL,
+    Aggregate,
+    Cast,
+    Construct,
+    Expr,
+    Number,
+    Ref,
+    String,
+    Syntax,
+    builtin,
+    builtin_operator,
+)
 
-_EXTREMES = {"min": Op.MIN, "max": Op.MAX, "bool_and": Op.MIN, "every": Op.MIN, "bool_or": Op.MAX}
-_IGNORE_DUPLICATES = {*_EXTREMES, "bit_and", "bit_or"}
+_IGNORE_DUPLICATES = {*EXTREMES, "bit_and", "bit_or"}
+_ZERO, _ONE = Number("0"), Number("1")
+_GUARD_DIGITS = Number("40")  # With twice a variance's scale, enough that rounding its root twice is rounding it once.
 
 
 class NoRule(Exception):
@@ -29,81 +44,90 @@ class Reaggregation:
     partials: Sequence[PartialRows]
     answers: Answers
     per_row: Callable[[Expr], Expr]  # Rewrites an expression to read the partial rows.
+    has_whole_groups: bool  # Each group is one partial row.
 
     def rewrite(self, aggregate: Aggregate) -> Expr:
         name = aggregate.call.name
-        if name in _EXTREMES and (pushed := self._extreme(aggregate)):
-            return pushed
+        if self.has_whole_groups and (whole := whole_aggregate(aggregate, self.partials[0])):
+            return whole
+        if name in EXTREMES and (pushed := self._push(aggregate, lambda value: sorts_exactly(value.form))):
+            least = pushed.rows.column(extreme(EXTREMES[name], pushed.args[0], pushed.engine_filter))
+            return Aggregate(builtin(name, least), filter=pushed.finish_filter)
         if aggregate.distinct or name in _IGNORE_DUPLICATES:
             return self.per_row(aggregate)
         if name == "count":
-            return Cast(Construct(Syntax.COALESCE, (self._count(aggregate), Number("0"))), INT8.name)
-        type_ = _argument_type(aggregate, self.answers) if name in ("sum", "avg") else None
+            return Cast(Construct(Syntax.COALESCE, (self._count(aggregate), _ZERO)), INT8.name)
+        if name in VARIANCES:
+            return self._variance(aggregate)
+        type_ = self._argument_type(aggregate) if name in ("sum", "avg") else None
         if type_ is None or type_.kind not in (Kind.INTEGER, Kind.NUMERIC, Kind.FLOAT):
             raise NoRule
         if type_ is FLOAT4 and name == "sum":  # PostgreSQL's total is in single precision, and drifts.
             raise NoRule
-        total = self._sum(aggregate, FLOAT8 if type_.kind is Kind.FLOAT else NUMERIC)
+        summed = self._sum(aggregate, FLOAT8 if type_.kind is Kind.FLOAT else NUMERIC)
         if name == "avg":  # As PostgreSQL divides. With nothing to count, the total is NULL.
-            return _arithmetic("/", total, self._count(aggregate))
-        return Cast(total, INT8.name) if type_ in (INT2, INT4) else total
+            return builtin_operator("/", summed, self._count(aggregate))
+        return Cast(summed, INT8.name) if type_ in (INT2, INT4) else summed
 
     def _count(self, aggregate: Aggregate) -> Expr:
         args = aggregate.call.args
         if args and isinstance(args[0], Number | String):
             aggregate, args = replace(aggregate, call=builtin("count")), ()
         if pushed := self._push(aggregate):
-            return pushed.total(pushed.column(Op.COUNT, pushed.args, COUNT))
+            return pushed.total(Measure(Op.COUNT, pushed.args, pushed.engine_filter, COUNT))
         present = [builtin("num_nonnulls", self.per_row(arg)) for arg in args]
         return self._weighted(aggregate, present)
 
     def _sum(self, aggregate: Aggregate, type_: Type) -> Expr:
-        pushed = self._push(aggregate, lambda value: not value.form.as_text)
-        if not pushed:
-            if type_ is FLOAT8 and aggregate.call.name == "avg":  # It squares each value, which may overflow.
-                raise NoRule
-            return self._weighted(aggregate, [Cast(self.per_row(aggregate.call.args[0]), type_.name)])
-        (value,) = pushed.args
-        total = pushed.column(Op.SUM, pushed.args, Form(type_, scale=value.form.scale))
-        shown_scale = None
-        if value.form.shown_scale:  # A sum shows as many decimals as its most precise term.
-            counted = Operation(Op.NOT, (Operation(Op.IS_NULL, (value,), BOOLEAN),), BOOLEAN)
-            condition = all_of((counted, pushed.engine_filter) if pushed.engine_filter else (counted,))
-            shown_scale = Measure(Op.MAX, (value.form.shown_scale,), condition, SCALE)
-        return pushed.total(pushed.rows.with_scale(total, shown_scale))
+        if pushed := self._push(aggregate, lambda value: not value.form.as_text):
+            return pushed.total(total(pushed.args[0], pushed.engine_filter))
+        if type_ is FLOAT8 and aggregate.call.name == "avg":  # It squares each value, which may overflow.
+            raise NoRule
+        return self._weighted(aggregate, [Cast(self.per_row(aggregate.call.args[0]), type_.name)])
 
-    def _extreme(self, aggregate: Aggregate) -> Expr | None:
-        pushed, op = (
-            self._push(aggregate, lambda value: sorts_exactly(value.form)),
-            _EXTREMES[aggregate.call.name],
-        )
-        if not pushed:
-            return None
-        (value,) = pushed.args
-        shown_scale = None
-        if value.form.shown_scale:
-            at = Op.AT_MIN if op is Op.MIN else Op.AT_MAX
-            shown_scale = Measure(at, (value.form.shown_scale, value), pushed.engine_filter, SCALE)
-        extreme = pushed.rows.with_scale(pushed.column(op, pushed.args, value.form), shown_scale)
-        return Aggregate(builtin(aggregate.call.name, extreme), filter=pushed.finish_filter)
+    def _variance(self, aggregate: Aggregate) -> Expr:
+        """By PostgreSQL's own formula for exact numbers, which decides the scale of the result."""
+        if not self._push(aggregate, lambda value: value.form.kind in (Kind.INTEGER, Kind.NUMERIC)):
+            raise NoRule
+        name, value = aggregate.call.name, Cast(aggregate.call.args[0], NUMERIC.name)
+        squares = replace(aggregate, call=builtin("sum", builtin_operator("*", value, value)))
+        count, summed = self._count(aggregate), self._sum(aggregate, NUMERIC)
+        freedom = count if name.endswith("_pop") else builtin_operator("-", count, _ONE)
+        spread = builtin_operator("-", _product([count, self._sum(squares, NUMERIC)]), _product([summed, summed]))
+        result: Expr = builtin_operator("/", spread, _product([count, freedom]))
+        if name.startswith("stddev"):
+            scale = builtin("scale", result)
+            padded = builtin("round", result, builtin_operator("+", _product([scale, Number("2")]), _GUARD_DIGITS))
+            result = builtin("round", builtin("sqrt", padded), scale)
+        is_undefined, is_zero = (builtin_operator("<=", each, _ZERO) for each in (freedom, spread))
+        return Construct(Syntax.CASE, (is_undefined, NULL, is_zero, _ZERO, result))
 
     def _weighted(self, aggregate: Aggregate, factors: Sequence[Expr]) -> Expr:
         condition = self.per_row(aggregate.filter) if aggregate.filter else None
-        return _sum_of_products([*factors, *(rows.weight for rows in self.partials)], condition)
+        return Aggregate(
+            builtin("sum", _product([*factors, *(rows.weight for rows in self.partials)])), filter=condition
+        )
 
     def _push(self, aggregate: Aggregate, accept: Callable[[Scalar], bool] = bool) -> "_Pushed | None":
         args = aggregate.call.args
         for rows in self.partials:
             # The engine never sees a padded row, so that row must be one that the aggregate skips.
-            if rows.match.nullable and not any(map(nullifying, args)):
+            if rows.source.nullable and not any(map(nullifying, args)):
                 continue
-            values = tuple(filter(None, map(rows.lower, args)))
+            values = tuple(filter(None, map(rows.source.lower, args)))
             if len(values) == len(args) and all(map(accept, values)):
-                engine_filter = rows.lower(aggregate.filter) if aggregate.filter else None
+                engine_filter = rows.source.lower(aggregate.filter) if aggregate.filter else None
                 finish_filter = self.per_row(aggregate.filter) if aggregate.filter and not engine_filter else None
                 others = tuple(other.weight for other in self.partials if other is not rows)
                 return _Pushed(rows, values, engine_filter, finish_filter, others)
         return None
+
+    def _argument_type(self, aggregate: Aggregate) -> Type | None:
+        arg = aggregate.call.args[0]
+        if isinstance(arg, Ref) and arg.type:
+            return BUILTIN.get(arg.type.oid)
+        lowered = (value.form.type.oid for rows in self.partials if (value := rows.source.lower(arg)))
+        return BUILTIN.get(self.answers.types.get(arg) or next(lowered, 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,21 +138,10 @@ class _Pushed:
     finish_filter: Expr | None
     other_weights: tuple[Expr, ...]
 
-    def column(self, op: Op, args: tuple[Scalar, ...], form: Form) -> Expr:
-        return self.rows.column(Measure(op, args, self.engine_filter, form))
-
-    def total(self, partial: Expr) -> Expr:
-        return _sum_of_products([partial, *self.other_weights], self.finish_filter)
+    def total(self, measure: Measure) -> Expr:
+        weighted = _product([self.rows.column(measure), *self.other_weights])
+        return Aggregate(builtin("sum", weighted), filter=self.finish_filter)
 
 
-def _sum_of_products(factors: list[Expr], condition: Expr | None) -> Expr:
-    return Aggregate(builtin("sum", reduce(lambda a, b: _arithmetic("*", a, b), factors)), filter=condition)
-
-
-def _arithmetic(name: str, left: Expr, right: Expr) -> Expr:
-    return Operator(f"OPERATOR(pg_catalog.{name})", (left, right))
-
-
-def _argument_type(aggregate: Aggregate, answers: Answers) -> Type | None:
-    arg = aggregate.call.args[0]
-    return BUILTIN.get(arg.type.oid if isinstance(arg, Ref) and arg.type else answers.types.get(arg, 0))
+def _product(factors: list[Expr]) -> Expr:
+    return reduce(lambda a, b: builtin_operator("*", a, b), factors)

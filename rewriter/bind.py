@@ -1,51 +1,58 @@
 """Stage 2: turn the parse tree into a `tree.Query`, with every name resolved.
 
 Stars are expanded, USING becomes ON, RIGHT JOIN becomes LEFT JOIN (the law of commutation), and
-a CTE is put in each place where it is used, if it is sure to give the same rows each time.
+views and CTEs are put in each place where they are used.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import islice
 
 from postgast import pg_query_pb2 as pg
 
-from catalog.tables import Table
-from catalog.types import INTEGER_MAX, Kind, Type
+from catalog.tables import Column, Table
+from catalog.types import FIRST_USER_OID, INTEGER_MAX, TEXT, Kind
 from rewriter.bind_expression import ExpressionBinder
+from rewriter.expression_types import certain_type
 from rewriter.parse import Statement, relation_name, strings
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.scope import Columns, Entry, Scope, find, output_name
 from rewriter.tree import (
     Aggregate,
     Call,
+    Cast,
     Construct,
     Derived,
     Expr,
     Join,
     JoinKind,
     Operator,
+    Parameter,
     Position,
     Query,
     Ref,
     Relation,
     Scan,
     Select,
+    Series,
     SetOperation,
     Syntax,
     Tail,
-    WindowCall,
+    Values,
     above_grouping,
     aggregates,
     conjuncts,
     free_relations,
+    is_plain,
+    position,
     walk,
 )
 
 MAX_RELATIONS = 128  # Also stops CTEs that use one another from multiplying without end.
 MAX_NODES = 50_000  # BETWEEN and GROUP BY 1 repeat an expression, so a short text can make a large tree.
 
+_SERIES = ("unnest", "generate_series", "string_to_table", "regexp_split_to_table")  # Each gives one column.
 _GROUPING = {
     pg.GROUPING_SET_EMPTY: Syntax.GROUPING_LIST,
     pg.GROUPING_SET_ROLLUP: Syntax.ROLLUP,
@@ -71,22 +78,35 @@ class _From:
     columns: Columns
 
 
-def bind(statement: Statement, tables: Mapping[str, Table], aggregate_names: frozenset[str]) -> Bound:
-    """`tables` says what each of `statement.relations` means to the session that sent it."""
-    return _Binder(tables, aggregate_names).query(statement.tree, Scope())
+@dataclass(frozen=True, slots=True)
+class Names:
+    """What names mean to the session that sent a statement. Its views are spelled for that session too."""
+
+    tables: Mapping[str, Table]
+    aggregates: frozenset[str]
+    views: Mapping[str, tuple[Table, Statement]] = field(default_factory=dict)
+    seals_views: bool = False
+    shadowed_types: frozenset[str] = frozenset()
+
+
+def bind(statement: Statement, names: Names) -> Bound:
+    return _Binder(names).query(statement.tree, Scope())
 
 
 class _Binder:
-    def __init__(self, tables: Mapping[str, Table], aggregate_names: frozenset[str]) -> None:
-        self._tables, self._aggregate_names = tables, aggregate_names
+    def __init__(self, names: Names) -> None:
+        self._names = names
         self._relations = 0
-        self._used_ctes: set[int] = set()
+        self._shared: dict[int, tuple[Scope, Bound]] = {}  # CTEs, by id() of the scope that has each.
+        self._in_view = False
 
     def query(self, node: pg.SelectStmt, outer: Scope) -> Bound:
-        if node.values_lists or node.with_clause.recursive:
-            raise unsupported("VALUES" if node.values_lists else "WITH RECURSIVE")
+        if node.with_clause.recursive:
+            raise unsupported("WITH RECURSIVE")
         for item in node.with_clause.ctes:
             outer = Scope(outer, ctes={item.common_table_expr.ctename: (item.common_table_expr, outer)})
+        if node.values_lists:
+            return self._values(node, outer)
         if node.op == pg.SETOP_NONE:
             return self._select(node, outer)
         left, right = self.query(node.larg, outer), self.query(node.rarg, outer)
@@ -95,7 +115,9 @@ class _Binder:
         return Bound(SetOperation(operator, left.query, right.query, tail), left.names)
 
     def _select(self, node: pg.SelectStmt, outer: Scope) -> Bound:
-        items = [self._from_item(item, outer) for item in node.from_clause]
+        items: list[_From] = []
+        for item in node.from_clause:
+            items.append(self._from_item(item, outer, items))
         source = reduce(_cross_join, items) if items else None
         windows = {window.window_def.name: window.window_def for window in node.window_clause}
         scope = Scope(outer, source.entries if source else [], source.columns if source else [], windows=windows)
@@ -130,6 +152,14 @@ class _Binder:
                 raise unsupported("An aggregate in an unused window")
         return Bound(select, names)
 
+    def _values(self, node: pg.SelectStmt, outer: Scope) -> Bound:
+        if node.sort_clause or node.HasField("limit_count") or node.HasField("limit_offset"):
+            raise unsupported("ORDER BY or LIMIT on VALUES")
+        rows = tuple(Construct(Syntax.ROW, self._expressions(outer).each(row.list.items)) for row in node.values_lists)
+        values, numbers = Values(self._next_id(), rows), range(1, len(rows[0].args) + 1)
+        select = Select(tuple(Ref(values.id, position(number)) for number in numbers), values)
+        return Bound(select, tuple(f"column{number}" for number in numbers))
+
     def _tail(self, node: pg.SelectStmt, binder: ExpressionBinder, names: Sequence[str]) -> Tail:
         return Tail(
             binder.sort_keys(node.sort_clause, lambda item: _sort_item(item, binder, names)),
@@ -139,53 +169,87 @@ class _Binder:
         )
 
     def _expressions(self, scope: Scope) -> ExpressionBinder:
-        return ExpressionBinder(scope, self._aggregate_names, lambda node, outer: self.query(node, outer).query)
+        names = self._names
+        return ExpressionBinder(scope, names.aggregates, names.shadowed_types, lambda *at: self.query(*at).query)
 
-    def _from_item(self, node: pg.Node, outer: Scope) -> _From:
+    def _from_item(self, node: pg.Node, outer: Scope, before: Sequence[_From]) -> _From:
         match node.WhichOneof("node"):
             case "range_var":
                 return self._named(node.range_var, outer)
             case "join_expr":
-                return self._join(node.join_expr, outer)
+                return self._join(node.join_expr, outer, before)
             case "range_subselect" if not node.range_subselect.lateral:
                 subselect = node.range_subselect
-                return _aliased(self._derived(subselect.subquery.select_stmt, outer), subselect.alias)
-        raise unsupported("LATERAL, TABLESAMPLE or a function in FROM")
+                return _aliased(self._derived(self.query(subselect.subquery.select_stmt, outer)), subselect.alias)
+            case "range_function":
+                visible = reduce(_cross_join, before) if before else None
+                scope = Scope(outer, visible.entries, visible.columns) if visible else outer
+                return self._series(node.range_function, scope)
+        raise unsupported("A LATERAL subselect, TABLESAMPLE or a table function")
+
+    def _series(self, node: pg.RangeFunction, scope: Scope) -> _From:
+        call = self._expressions(scope).bind(node.functions[0].list.items[0])
+        if not isinstance(call, Call) or call.name not in _SERIES or node.ordinality or len(node.functions) > 1:
+            raise unsupported("This function in FROM")
+        if call.name == "unnest" and not (len(call.args) == 1 and _is_array_of_scalars(call.args[0])):
+            raise unsupported("Unnesting what may be rows")
+        series, name = Series(self._next_id(), call), node.alias.aliasname or call.name
+        columns: Columns = [(name, Ref(series.id, position(1)))]
+        return _aliased(_From(series, [Entry(name, None, columns)], columns), node.alias)
+
+    def _cte(self, cte: pg.CommonTableExpr, where_defined: Scope, holder: Scope) -> _From:
+        """A plain one is bound anew for each use, to be merged into it. Any other might differ from run to run."""
+        if id(holder) in self._shared:
+            if free_relations((bound := self._shared[id(holder)][1]).query):
+                raise unsupported("Using a correlated CTE twice")
+        else:
+            bound = self.query(cte.ctequery.select_stmt, where_defined)
+            if not all(is_plain(each) for each in walk(bound.query) if isinstance(each, Query)):
+                self._shared[id(holder)] = holder, bound
+        is_shared = id(holder) in self._shared and not free_relations(bound.query)
+        derived = self._derived(bound, shared=is_shared)
+        return _aliased(derived, pg.Alias(aliasname=cte.ctename, colnames=cte.aliascolnames))
+
+    def _view(self, view: Table, definition: Statement) -> _From:
+        was_in_view, self._in_view = self._in_view, True
+        bound = self.query(definition.tree, Scope())
+        self._in_view = was_in_view
+        columns = tuple(Column(name, number, TEXT) for number, name in enumerate(bound.names, 1))
+        sealed = replace(view, columns=columns) if self._names.seals_views and not was_in_view else None
+        derived = self._derived(bound, sealed=sealed)
+        return replace(derived, entries=[Entry(view.name, view.schema, derived.columns)])
 
     def _named(self, node: pg.RangeVar, outer: Scope) -> _From:
         for scope in outer.outwards() if not node.schemaname else ():
             if node.relname in scope.ctes:
-                cte, where_defined = scope.ctes[node.relname]
-                derived = self._derived(cte.ctequery.select_stmt, where_defined)
-                if cte.location in self._used_ctes and not _is_repeatable(derived.relation):
-                    raise unsupported("Using a CTE twice when its rows may differ from run to run")
-                self._used_ctes.add(cte.location)
-                named = _aliased(derived, pg.Alias(aliasname=cte.ctename, colnames=cte.aliascolnames))
-                return _aliased(named, node.alias)
-        table = self._tables.get(relation_name(node))
+                return _aliased(self._cte(*scope.ctes[node.relname], scope), node.alias)
+        if view := self._names.views.get(relation_name(node)):
+            return _aliased(self._view(*view), node.alias)
+        table = self._names.tables.get(relation_name(node))
         if table is None or table.obstacle:
             raise Refusal(
                 Reason.UNSUPPORTED_RELATION,
                 f'"{node.relname}" is {table.obstacle if table else "gone"}.',
-                "Only statements that read ordinary and partitioned tables can use a cache.",
+                "Only statements that read ordinary and partitioned tables, and views of them, can use a cache.",
             )
         scan = Scan(self._next_id(), table, node.alias.aliasname or table.name, only=not node.inh)
         columns: Columns = [(column.name, Ref(scan.id, column.name, column.type)) for column in table.columns]
         return _aliased(_From(scan, [Entry(table.name, table.schema, columns)], columns), node.alias)
 
-    def _derived(self, node: pg.SelectStmt, outer: Scope) -> _From:
-        bound, id_ = self.query(node, outer), self._next_id()
+    def _derived(self, bound: Bound, *, shared: bool = False, sealed: Table | None = None) -> _From:
+        id_ = self._next_id()
         outputs = bound.query.outputs if isinstance(bound.query, Select) else (None,) * len(bound.names)
         columns: Columns = [
-            (name, Ref(id_, f"c{number}", output.type if isinstance(output, Ref) else None))
+            (name, Ref(id_, position(number), certain_type(output) if output else None))
             for number, (name, output) in enumerate(zip(bound.names, outputs, strict=True), 1)
         ]
-        return _From(Derived(id_, bound.query, len(columns)), [], columns)
+        return _From(Derived(id_, bound.query, len(columns), shared, sealed), [], columns)
 
-    def _join(self, node: pg.JoinExpr, outer: Scope) -> _From:
+    def _join(self, node: pg.JoinExpr, outer: Scope, before: Sequence[_From]) -> _From:
         if node.HasField("join_using_alias"):
             raise unsupported("An alias for USING")
-        left, right = self._from_item(node.larg, outer), self._from_item(node.rarg, outer)
+        left = self._from_item(node.larg, outer, before)
+        right = self._from_item(node.rarg, outer, [*before, left])
         both = _cross_join(left, right)
         binder = self._expressions(Scope(outer, both.entries, both.columns))
         on = list(conjuncts(filter(None, [binder.optional(node.quals)])))
@@ -234,7 +298,9 @@ def _merged_column(join_type: int, left: Expr, right: Expr) -> Expr:
     if join_type == pg.JOIN_FULL:
         return coalesced
     if not (isinstance(kept, Ref) and kept.type and isinstance(other, Ref) and other.type):
-        raise unsupported("USING on a computed column")
+        if join_type != pg.JOIN_LEFT:  # Which side supplies the value, or the type, depends on both types.
+            raise unsupported("USING on a computed column")
+        return coalesced
     if (kept.type.oid, kept.type.domain) == (other.type.oid, other.type.domain):
         if kept.type.typmod == other.type.typmod:
             return kept
@@ -276,17 +342,19 @@ def _bare_name(node: pg.Node) -> str:
     return path[0] if len(path) == 1 else ""
 
 
-def _is_repeatable(relation: Relation) -> bool:
-    """Ties and float rounding may be settled differently each time, and PostgreSQL settles them once."""
-    for node in walk(relation):
+def _is_array_of_scalars(expr: Expr) -> bool:
+    """An array of a user's type may hold rows, which unnest would spread over several columns."""
+    for node in walk(expr):
         match node:
-            case Aggregate(Call("sum" | "avg", (Ref(type=Type(kind=Kind.INTEGER | Kind.NUMERIC)),))):
-                continue
-            case Aggregate(Call(name)) if name not in ("count", "min", "max", "bool_and", "bool_or"):
+            case Ref(type=type_) if not type_ or type_.oid >= FIRST_USER_OID:
                 return False
-            case WindowCall() | Tail(limit=Expr()) | Tail(offset=Expr()) | Select(distinct=(_, *_)):
+            case Cast(_, name) if not name.startswith("pg_catalog."):
                 return False
-    return True
+            case Construct(Syntax.ROW) | Select():
+                return False
+            case Call(name) if name not in ("string_to_array", "regexp_split_to_array"):
+                return False
+    return not isinstance(expr, Parameter)
 
 
 def _refuse_outer_aggregates(select: Select) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from postgast import pg_query_pb2 as pg
 
+from catalog.types import BUILTIN_BY_NAME, INTERVAL
 from rewriter.parse import dotted, strings
 from rewriter.refusal import unsupported
 from rewriter.scope import Scope, value_function
@@ -31,6 +32,8 @@ from rewriter.tree import (
     Token,
     WindowCall,
 )
+
+KNOWN_TYPES = frozenset(name.removeprefix("pg_catalog.") for name in (*BUILTIN_BY_NAME, INTERVAL.name))
 
 _BOOLEAN = {pg.AND_EXPR: Syntax.AND, pg.OR_EXPR: Syntax.OR, pg.NOT_EXPR: Syntax.NOT}
 _BINARY = {
@@ -65,6 +68,7 @@ _FRAME_WORDS = {
 class ExpressionBinder:
     scope: Scope
     aggregate_names: frozenset[str]
+    shadowed_types: frozenset[str]
     bind_subquery: Callable[[pg.SelectStmt, Scope], Query]
 
     def bind(self, node: pg.Node) -> Expr:
@@ -80,7 +84,7 @@ class ExpressionBinder:
             case "func_call":
                 return self._call(node.func_call)
             case "type_cast":
-                return Cast(self.bind(node.type_cast.arg), _type_name(node.type_cast.type_name))
+                return Cast(self.bind(node.type_cast.arg), _type_name(node.type_cast.type_name, self.shadowed_types))
             case "collate_clause":
                 clause = node.collate_clause
                 return Collate(self.bind(clause.arg), dotted(strings(clause.collname)))
@@ -235,8 +239,12 @@ def _operator_name(nodes: Iterable[pg.Node]) -> str:
     return name
 
 
-def _type_name(node: pg.TypeName) -> str:
+def _type_name(node: pg.TypeName, shadowed: frozenset[str]) -> str:
+    """A type that the rewriter knows is always spelled as its `Type.name`."""
     if node.setof or not all(modifier.a_const.HasField("ival") for modifier in node.typmods):
         raise unsupported("This type name")
     modifiers = ", ".join(str(modifier.a_const.ival.ival) for modifier in node.typmods)
-    return dotted(strings(node.names)) + (f"({modifiers})" if modifiers else "") + "[]" * len(node.array_bounds)
+    *qualifier, name = path = strings(node.names)
+    is_known = name in KNOWN_TYPES and (qualifier == ["pg_catalog"] or not (qualifier or name in shadowed))
+    spelled = f"pg_catalog.{name}" if is_known else dotted(path)
+    return spelled + (f"({modifiers})" if modifiers else "") + "[]" * len(node.array_bounds)

@@ -1,11 +1,12 @@
 """Constants as engine values. Each function returns None for one that the engine cannot hold exactly."""
 
 import math
+import struct
 import uuid
 from dataclasses import replace
 from decimal import Decimal
 
-from catalog.types import BUILTIN, FIRST_USER_OID, INT4, INT8, INTEGER_MAX, NUMERIC, TEXT, Kind, Type
+from catalog.types import BUILTIN, FIRST_USER_OID, INT4, INT8, INTEGER_MAX, INTERVAL, NUMERIC, TEXT, Kind, Type
 from pgwire.values import decode_array, decode_float, decode_integer, decode_numeric
 from rewriter.needs import Answers, Constant
 from rewriter.scalars import BOOLEAN, Form, Value
@@ -36,6 +37,20 @@ def constant_value(expr: Expr, answers: Answers, compared_with: Type | None = No
     constant = answers.constants.get(expr)
     value = _decode(constant, compared_with) if constant else None
     return None if value and value.form.type.collation and not _has_default_collation(expr, answers) else value
+
+
+def text_value(expr: Expr, answers: Answers) -> str | None:
+    constant = constant_value(expr, answers, TEXT)
+    return str(constant.value) if constant and constant.form.kind is Kind.TEXT and constant.value is not None else None
+
+
+def interval_value(expr: Expr, answers: Answers) -> tuple[int, int] | None:
+    """Its days and its microseconds, if it has no months."""
+    constant = answers.constants.get(expr)
+    if not constant or constant.type_oid != INTERVAL.oid or constant.data is None:
+        return None
+    microseconds, days, months = struct.unpack("!qii", constant.data)
+    return None if months else (days, microseconds)
 
 
 def array_values(expr: Expr, answers: Answers) -> list[Value | None] | None:
@@ -104,9 +119,9 @@ def _has_default_collation(expr: Expr, answers: Answers) -> bool:
         match node:
             case Collate():
                 return False
-            case Call() if answers.user_routines:
+            case Call() if not answers.is_builtin(node):
                 return False
-            case Cast(_, name) if not name.startswith(('"pg_catalog".', '"text"')):
+            case Cast(_, name) if not name.startswith(('"pg_catalog".', "pg_catalog.")):
                 return False
             case Parameter(number) if answers.parameter_types[number - 1] >= FIRST_USER_OID:
                 return False

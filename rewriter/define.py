@@ -6,6 +6,7 @@ again. So a part of the select that cannot be kept exactly is left out, with a n
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations, product
 
 from catalog.tables import Catalog, ForeignKey, Table
 from catalog.types import Kind
@@ -13,24 +14,31 @@ from pgwire.errors import PgError, SqlState
 from rewriter.bind import Bound
 from rewriter.joins import Group, equated, equivalence_classes, normalise
 from rewriter.tree import (
-    Derived,
+    Construct,
     Expr,
     Join,
     JoinKind,
+    N,
     Node,
     Query,
     Ref,
     Scan,
     Select,
-    WindowCall,
+    Syntax,
     aggregates,
+    group_keys,
+    has_windows,
+    is_aggregation,
+    leaves,
     rebuild,
     refs,
     walk,
 )
-from rewriter.wide_table import Role, Shape
+from rewriter.wide_table import Grouping, Role, Shape
 
 MAX_ROLES = 48
+MAX_GROUPING_SETS = 256
+WHAT_A_CACHE_IS = "A cache is one select of joined tables, with optional WHERE, GROUP BY and aggregates."
 
 Link = tuple[tuple[Ref, Ref], ...]
 
@@ -41,6 +49,7 @@ class Draft:
     outputs: list[tuple[str, Expr]] = field(default_factory=list)
     conditions: list[Expr] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    grouping: Grouping | None = None
 
     def add(self, wanted_name: str, table: Table, link: Link, *, required: bool) -> int:
         taken = {role.name for role in self.roles}
@@ -50,7 +59,8 @@ class Draft:
 
     def shape(self, cluster_by: Sequence[Sequence[str]]) -> Shape:
         """Besides what is selected, stores what the joins and the filter read."""
-        shape = Shape(tuple(self.roles), (), tuple(self.conditions))
+        named = tuple((name, expr) for name, expr in self.outputs if name)
+        shape = Shape(tuple(self.roles), (), tuple(self.conditions), grouping=self.grouping, outputs=named)
         links = {column for role in self.roles for pair in role.link for column in pair}
         wanted = refs(*(expr for _, expr in self.outputs), *self.conditions) | links
         available = [column for column in _all_columns(self.roles) if column in wanted and _is_portable(column)]
@@ -126,6 +136,16 @@ def from_select(bound: Bound) -> Draft:
 
     draft = builder.draft
     draft.outputs = [(name, builder.to_roles(expr)) for name, expr in zip(bound.names, select.outputs, strict=True)]
+    if is_aggregation(select) or select.distinct is not None:
+        sets = _grouping_sets(select.group_by) if is_aggregation(select) else [select.outputs]
+        draft.grouping = Grouping(
+            tuple(dict.fromkeys(map(builder.to_roles, group_keys(select.group_by) if select.group_by else sets[0]))),
+            tuple(tuple(map(builder.to_roles, keys)) for keys in sets),
+            tuple(dict.fromkeys(map(builder.to_roles, aggregates(select)))),
+        )
+        draft.outputs += [("", builder.to_roles(each)) for each in (*group_keys(select.group_by), *aggregates(select))]
+    if select.having:
+        draft.notes.append("HAVING leaves no groups out of the cache; each query's own applies on top.")
     linked = equivalence_classes(pair for role in draft.roles for pair in role.link)
     widened = any(isinstance(node, Join) and node.kind is JoinKind.FULL for node in walk(select))
     for group in top.groups():
@@ -149,7 +169,7 @@ class _RoleBuilder:
         self.draft = Draft()
         self._roles = {fact.id: self.draft.add(fact.alias, fact.table, (), required=True)}
 
-    def to_roles(self, expr: Expr) -> Expr:
+    def to_roles(self, expr: N) -> N:
         return rebuild(expr, lambda node: self._in_role(node) if isinstance(node, Ref) else None)
 
     def place(self, group: Group, *, required: bool) -> None:
@@ -196,15 +216,13 @@ def _unique_joins_from(fact: Scan, group: Group) -> int:
 
 
 def _plain_select(query: Query) -> Select:
-    nested = any(isinstance(node, Query | Derived) and node is not query for node in walk(query))
+    nested = any(isinstance(node, Query) and node is not query for node in walk(query))
     if not isinstance(query, Select) or nested:
-        problem = "It has a subquery, a CTE or a set operation."
-    elif query.source is None:
-        problem = "It reads no table."
-    elif aggregates(query) or query.group_by or query.having or query.distinct is not None:
-        problem = "It groups or aggregates."
-    elif query.tail.limit or query.tail.offset or any(isinstance(node, WindowCall) for node in walk(query)):
-        problem = "It has a LIMIT, an OFFSET or a window function."
+        problem = "It has a set operation, or a subquery that does more than join, filter and compute."
+    elif query.source is None or not all(isinstance(leaf, Scan) for leaf in leaves(query.source)):
+        problem = "It reads no table, or something besides tables."
+    elif query.tail.limit or query.tail.offset or query.distinct or has_windows(query):
+        problem = "It has a LIMIT, an OFFSET, DISTINCT ON or a window function."
     elif not all(node.is_whole_table for node in walk(query) if isinstance(node, Scan)):
         problem = "It reads ONLY a part of a table."
     else:
@@ -213,8 +231,35 @@ def _plain_select(query: Query) -> Select:
         SqlState.FEATURE_NOT_SUPPORTED,
         "cannot cache this select",
         detail=problem,
-        hint="A cache is columns of joined tables, with an optional WHERE. Queries can aggregate it any way.",
+        hint=WHAT_A_CACHE_IS,
     )
+
+
+def _grouping_sets(group_by: Sequence[Expr]) -> list[tuple[Expr, ...]]:
+    """A set that is listed twice is kept once."""
+    sets: list[tuple[Expr, ...]] = [()]
+    for item in group_by:
+        unions = (tuple(dict.fromkeys(a + b)) for a, b in product(sets, _sets_of(item)))
+        sets = list({frozenset(keys): keys for keys in unions}.values())
+        if len(sets) > MAX_GROUPING_SETS:
+            raise PgError(
+                SqlState.PROGRAM_LIMIT_EXCEEDED,
+                f"a cache can have at most {MAX_GROUPING_SETS} grouping sets",
+                hint="List fewer. Any coarser grouping is rolled up from a finer one.",
+            )
+    return sets
+
+
+def _sets_of(item: Expr) -> list[tuple[Expr, ...]]:
+    match item:
+        case Construct(Syntax.GROUPING_SETS, args):
+            return [keys for arg in args for keys in _sets_of(arg)]
+        case Construct(Syntax.ROLLUP, args):
+            return [tuple(group_keys(args[:size])) for size in reversed(range(len(args) + 1))]
+        case Construct(Syntax.CUBE, args):
+            sizes = reversed(range(len(args) + 1))
+            return [tuple(group_keys(chosen)) for size in sizes for chosen in combinations(args, size)]
+    return [tuple(group_keys([item]))]
 
 
 def _full_to_left(node: Node) -> Node | None:

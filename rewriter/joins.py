@@ -9,22 +9,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from catalog.types import TEXT, Kind
 from rewriter.nulls import never_null
 from rewriter.tree import (
+    Cast,
     Derived,
     Expr,
     Join,
     JoinKind,
+    Leaf,
     Operator,
-    Partial,
     Ref,
     Relation,
     Scan,
     Select,
     free_relations,
 )
-
-Leaf = Scan | Derived | Partial
 
 
 @dataclass(eq=False, slots=True)
@@ -159,10 +159,19 @@ def _filtered(relation: Relation, conditions: tuple[Expr, ...], spare_id: int) -
 
 def equated(condition: Expr) -> tuple[Ref, Ref] | None:
     """The two columns, if the condition is an equality between them that is an equivalence."""
-    match condition:
-        case Operator("=", (Ref() as a, Ref() as b)) if a.type and b.type and a.type.equates(b.type):
+    if not isinstance(condition, Operator) or condition.name != "=":
+        return None
+    match tuple(map(_without_relabel, condition.args)):
+        case Ref() as a, Ref() as b if a.type and b.type and a.type.equates(b.type):
             return a, b
     return None
+
+
+def _without_relabel(expr: Expr) -> Expr:
+    match expr:
+        case Cast(Ref(type=type_) as column, TEXT.name) if type_ and type_.kind is Kind.TEXT:
+            return column
+    return expr
 
 
 def equivalence_classes(pairs: Iterable[tuple[Ref, Ref] | None]) -> dict[Ref, list[Ref]]:

@@ -1,7 +1,7 @@
 """Proofs that a cache's join is preserved: that it neither repeats rows nor loses them.
 
-Each proof returns the reason why it holds, or a Refusal. Each needs a declared constraint and data
-that agrees with it. README.md states the laws.
+Each proof returns the reason why it holds, or a Refusal. What decides is the data, as counted at each
+build and merge: constraints can lie, and many warehouses declare none. README.md states the laws.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -17,11 +17,12 @@ def at_most_once(cache: WideTable, index: int) -> str | Refusal:
     role = cache.shape.roles[index]
     key = [own.name for _, own in role.link]
     if not role.table.is_unique(set(key)):
+        if not cache.census[index].repeated:
+            return f"{role.name}({', '.join(key)}) has no duplicates in the data"
         return Refusal(
             Reason.NO_UNIQUE_KEY,
-            f'Cache "{cache.name}" may repeat rows: no unique key covers {role.name}({", ".join(key)}).',
-            f"Join that table in the query too, or ALTER TABLE {role.table.qualified_name} "
-            f"ADD UNIQUE ({_column_list(key)}).",
+            f'Cache "{cache.name}" may repeat rows: {role.name}({", ".join(key)}) is not unique.',
+            "Join that table in the query too, or remove the duplicates and REFRESH the cache.",
         )
     if cache.census[index].repeated:
         return Refusal(
@@ -33,10 +34,23 @@ def at_most_once(cache: WideTable, index: int) -> str | Refusal:
 
 
 def at_least_once(cache: WideTable, index: int, known_not_null: Collection[Ref] = ()) -> str | Refusal:
-    """The join loses no row if it follows a foreign key with no NULL in it.
+    """The join loses no row if it follows a foreign key with no NULL in it, or the data behaves as if it did.
 
     `known_not_null` are columns whose NULLs the query discards anyway.
     """
+    declared = _by_foreign_key(cache, index, known_not_null)
+    role, census = cache.shape.roles[index], cache.census[index]
+    sources = [source for source, _ in role.link]
+    # The census leaves out a row for which one parent is unmatched, though another may have set its part of the key.
+    parents = {source.relation for source in sources}
+    is_counted = len(parents) == 1 or all(cache.shape.roles[parent].required for parent in parents)
+    lost = census.orphans if all(source in known_not_null for source in sources) else census.unmatched
+    if isinstance(declared, Refusal) and is_counted and not lost:
+        return f"each {', '.join(map(cache.shape.describe, sources))} in the data has its {role.name}"
+    return declared
+
+
+def _by_foreign_key(cache: WideTable, index: int, known_not_null: Collection[Ref]) -> str | Refusal:
     shape, role, census = cache.shape, cache.shape.roles[index], cache.census[index]
     key = next(_foreign_keys(cache, index), None)
     if key is None:
@@ -44,7 +58,7 @@ def at_least_once(cache: WideTable, index: int, known_not_null: Collection[Ref] 
         return Refusal(
             Reason.NO_FOREIGN_KEY,
             f'Cache "{cache.name}" may have lost rows in its join to {role.name}: '
-            "no validated, immediate foreign key covers it.",
+            "some have no match, and no validated, immediate foreign key covers it.",
             f"Use LEFT JOIN in the cache, or ALTER TABLE {parent.qualified_name} "
             f"ADD FOREIGN KEY ({_column_list(source.name for source, _ in role.link)}) "
             f"REFERENCES {role.table.qualified_name} ({_column_list(own.name for _, own in role.link)}).",

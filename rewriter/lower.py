@@ -5,13 +5,47 @@ bounds rule out overflow, so whatever could raise is left for PostgreSQL to rais
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 
-from catalog.types import FLOAT8, INT2, INT4, INT8, INTEGER_MAX, NUMERIC, TIMESTAMP, Kind
+from catalog.types import (
+    BUILTIN_BY_NAME,
+    FIRST_USER_OID,
+    FLOAT8,
+    INT2,
+    INT8,
+    INTEGER_MAX,
+    NUMERIC,
+    TEXT,
+    TIMES,
+    TIMESTAMP,
+    Kind,
+    Type,
+)
+from rewriter import moments
 from rewriter.constants import array_values, constant_value
+from rewriter.expression_types import likely_type
+from rewriter.lower_time import TimeLowering
 from rewriter.needs import Answers, as_compared, is_constant
-from rewriter.scalars import BOOLEAN, SCALE, Capabilities, Form, Op, Operation, Scalar, Value
-from rewriter.tree import NULL, Cast, Construct, Expr, Operator, Quantified, Ref, String, Syntax
+from rewriter.scalars import (
+    BOOLEAN,
+    COMPARE,
+    SCALE,
+    Capabilities,
+    Form,
+    Inexact,
+    Measure,
+    Op,
+    Operation,
+    Scalar,
+    Stored,
+    Value,
+    found,
+    is_exact_double,
+    parts,
+    require,
+)
+from rewriter.tree import NULL, Call, Cast, Construct, Expr, Number, Operator, Quantified, Ref, String, Syntax
 
 _COMPARISONS = {
     "=": Op.EQUAL,
@@ -22,6 +56,7 @@ _COMPARISONS = {
     ">=": Op.GREATER_OR_EQUAL,
 }
 _ARITHMETIC = {"+": Op.ADD, "-": Op.SUBTRACT, "*": Op.MULTIPLY, "/": Op.DIVIDE, "%": Op.MODULO}
+_ARITHMETIC |= {f"OPERATOR(pg_catalog.{name})": op for name, op in _ARITHMETIC.items()}
 _NEGATED = {
     Syntax.IS_NOT_NULL: Syntax.IS_NULL,
     Syntax.IS_NOT_TRUE: Syntax.IS_TRUE,
@@ -29,21 +64,18 @@ _NEGATED = {
     Syntax.IS_NOT_DISTINCT: Syntax.IS_DISTINCT,
     Syntax.NOT_IN: Syntax.IN,
 }
-# The parser qualifies the SQL-standard type names, so these cannot be shadowed.
-_CASTS = {
-    f'"pg_catalog"."{type_.name.removeprefix("pg_catalog.")}"': type_ for type_ in (INT2, INT4, INT8, NUMERIC, FLOAT8)
-}
 _MAX_NESTED_CHOICES = 3
 _EXACT_NUMBERS = {Kind.INTEGER, Kind.NUMERIC}
+_EXACT_QUOTIENTS = 10**16  # A numeric quotient has 16 digits, so one of a smaller dividend never rounds up to a whole.
+_FLOAT_FACTORS = (1e-6, 1e6)  # A stored double can take one of these without leaving the normal range.
 
 
-class _Inexact(Exception):
-    pass
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Inexact
+def groups_exactly(form: Form) -> bool:
+    """Whether values are equal in the engine exactly where they are in PostgreSQL, and then identical."""
+    if form.kind is Kind.CHAR and form.type.length is None:
+        return False
+    collation = form.type.collation
+    return form.kind is not Kind.OPAQUE and not form.shown_scale and (not collation or collation.deterministic)
 
 
 def sorts_exactly(form: Form) -> bool:
@@ -54,20 +86,27 @@ def sorts_exactly(form: Form) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Lowering:
-    column: Callable[[Ref], Scalar | None]
+    known: Callable[[Expr], Scalar | None]  # The values of columns, and above a grouping of its keys and aggregates.
     answers: Answers
     capabilities: Capabilities
     choices: int = 0  # The CASEs and COALESCEs around the expression at hand.
+    times: dict[Scalar, moments.Moment] = field(default_factory=dict)
 
     def lower(self, expr: Expr) -> Scalar | None:
         try:
-            return self._scalar(expr)
-        except _Inexact:
+            scalar = self._scalar(expr)
+        except Inexact:
             return None
+        used = {part.op for part in parts([scalar]) if isinstance(part, Operation)}
+        return scalar if used <= self.capabilities.operations else None
+
+    @property
+    def _time(self) -> TimeLowering:
+        return TimeLowering(self._scalar, self.answers, self.times)
 
     def _scalar(self, expr: Expr) -> Scalar:
-        if isinstance(expr, Ref) or is_constant(expr):
-            return _found(self.column(expr) if isinstance(expr, Ref) else constant_value(expr, self.answers))
+        if (known := self.known(expr)) or isinstance(expr, Ref) or is_constant(expr):
+            return found(known or constant_value(expr, self.answers))
         match expr:
             case Construct(syntax, args) if syntax in _NEGATED:
                 return self._test(Op.NOT, self._scalar(Construct(_NEGATED[syntax], args)))
@@ -76,28 +115,32 @@ class Lowering:
             case Construct(Syntax.IS_FALSE, (arg,)):
                 return self._test(Op.IS_TRUE, self._test(Op.NOT, self._boolean(arg)))
             case Construct(Syntax.IS_NULL, (arg,)):
-                value = self._scalar(arg)
-                _require(value.form.type.kind is not Kind.OPAQUE)  # A row is null if all its fields are.
-                return self._test(Op.IS_NULL, value)
+                tested = self._scalar(arg)
+                is_row = tested.form.type.kind is Kind.OPAQUE and tested.form.type.oid >= FIRST_USER_OID
+                require(not is_row)  # A row is null if all its fields are.
+                return self._test(Op.IS_NULL, tested)
             case Construct(Syntax.IS_DISTINCT, (left, right)):
                 return self._compare(Op.IS_DISTINCT, left, right)
             case Operator(name, (left, right)) if name in _COMPARISONS:
                 return self._compare(_COMPARISONS[name], left, right)
             case Construct(Syntax.IN, (value, *items)):
                 # A list is first brought to one type, which only matters for floats and mixed lists.
-                _require(all(map(is_constant, items)) and len({isinstance(item, String) for item in items}) == 1)
+                require(all(map(is_constant, items)) and len({isinstance(item, String) for item in items}) == 1)
                 subject = self._scalar(value)
                 return self._in(subject, [self._operand(item, value, subject) for item in items])
             case Quantified("=", "ANY", value, Expr() as array):
                 elements = array_values(array, self.answers)
-                return self._in(self._scalar(value), [_found(element) for element in elements or [None]])
+                return self._in(self._scalar(value), [found(element) for element in elements or [None]])
             case Operator("~~" | "!~~" as name, (value, pattern)):
                 like = self._like(self._scalar(value), pattern)
                 return like if name == "~~" else self._test(Op.NOT, like)
             case Operator("-", (arg,)):
                 return self._arithmetic(Op.SUBTRACT, Value(0, Form(INT2)), self._scalar(arg))
             case Operator(name, (left, right)) if name in _ARITHMETIC:
-                return self._arithmetic(_ARITHMETIC[name], self._scalar(left), self._scalar(right))
+                op, first = _ARITHMETIC[name], self._scalar(left)
+                if first.form.kind in TIMES and op in (Op.ADD, Op.SUBTRACT):
+                    return self._time.arithmetic(1 if op is Op.ADD else -1, first, right)
+                return self._arithmetic(op, first, self._scalar(right))
             case Construct(Syntax.CASE, (*pairs, default)):
                 return self._nested()._case(pairs[::2], [*pairs[1::2], default])
             case Construct(Syntax.CASE_OF, (Ref() as column, *pairs, default)):
@@ -105,23 +148,77 @@ class Lowering:
                 return self._nested()._case(tests, [*pairs[1::2], default])
             case Construct(Syntax.COALESCE, args) if len(args) > 1:
                 return self._nested()._case([Construct(Syntax.IS_NOT_NULL, (arg,)) for arg in args[:-1]], args)
-            case Cast(arg, name) if name in _CASTS:
+            case Construct(Syntax.NULLIF, (left, right)):
+                kept = self._scalar(left)  # The result has the type that `=` takes, which need not be its own.
+                require(kept.form.kind is self._operand(right, left, kept).form.kind is Kind.INTEGER)
+                return self._nested()._case([Operator("=", (left, right))], [NULL, left])
+            case Cast(arg, name) if name in BUILTIN_BY_NAME:
+                return self._explicit_cast(self._scalar(arg), BUILTIN_BY_NAME[name])
+            case Call() if self.answers.is_builtin(expr):
+                return self._call(expr)
+        raise Inexact
+
+    def _explicit_cast(self, value: Scalar, type_: Type) -> Scalar:
+        form = value.form
+        if type_.kind in TIMES:
+            return self._time.cast(value, type_)
+        if type_ is TEXT and form.kind is Kind.TEXT:
+            return self._cast(value, Form(replace(TEXT, collation=form.type.collation)))
+        if type_ in (NUMERIC, FLOAT8) and form.type.oid == type_.oid and not form.as_text:
+            return value
+        if type_ is FLOAT8 and form.kind is Kind.NUMERIC:  # One correctly rounded division of two exact doubles.
+            require(form.bound < 2**53 and form.digits <= 18)
+            return self._cast(value, Form(FLOAT8))
+        whole = _unwidened(value)
+        require(whole.form.kind in _EXACT_NUMBERS and not whole.form.scale and not whole.form.shown_scale)
+        require(type_.kind is Kind.INTEGER or type_ in (NUMERIC, FLOAT8))
+        require(form.kind is not Kind.FLOAT or type_ is not NUMERIC)  # That cast keeps 15 digits.
+        return self._cast(whole, Form(type_, bound=whole.form.bound))
+
+    def _call(self, call: Call) -> Scalar:
+        match call:
+            case Call("floor", (Operator("/", (dividend, divisor)),)) if is_constant(divisor):
+                return self._bucket(dividend, divisor)
+            case Call("floor" | "ceil" | "trunc" | "round", (arg,)):
                 value = self._scalar(arg)
-                if value.form.kind is Kind.NUMERIC and _CASTS[name] is NUMERIC:
-                    return value
-                _require(value.form.kind is Kind.INTEGER)
-                return self._cast(value, Form(_CASTS[name], bound=value.form.bound))
-        raise _Inexact
+                require(value.form.kind is not Kind.INTEGER and _unwidened(value).form.kind is Kind.INTEGER)
+                require(not value.form.scale)
+                return value
+            case Call("abs", (arg,)):
+                require(self._scalar(arg).form.kind in _EXACT_NUMBERS)
+                return self._nested()._case([Operator("<", (arg, Number("0")))], [Operator("-", (arg,)), arg])
+        return self._time.call(call)
+
+    def _bucket(self, dividend: Expr, divisor: Expr) -> Scalar:
+        """`floor(dividend / divisor)`, by which tools bin numbers and times."""
+        width = found(constant_value(divisor, self.answers))
+        require(width.form.kind in _EXACT_NUMBERS and (step := Decimal(found(width.value))) > 0)
+        match dividend:
+            case Call("extract" | "date_part", (String(name), _)) if name.lower() == "epoch":
+                require(self.answers.is_builtin(dividend) and step == int(step))
+                return self._time.epoch_bucket(dividend, int(step))
+        value = self._scalar(dividend)
+        require(value.form.kind in _EXACT_NUMBERS and Kind.NUMERIC in (value.form.kind, width.form.kind))
+        scale = max(value.form.scale, width.form.scale)
+        scaled = self._arithmetic(Op.MULTIPLY, value, moments.integer(10**scale)) if scale else _unwidened(value)
+        bound, stride = scaled.form.bound // 10**scaled.form.scale, int(step.scaleb(scale))
+        require(max(bound, stride) < _EXACT_QUOTIENTS)
+        lift = bound // stride + 1  # So that nothing is negative, and division rounds down.
+        lifted = moments.add(self._cast(scaled, Form(INT8, bound=bound)), lift * stride)
+        number = moments.add(moments.divide(lifted, stride), -lift)
+        return self._cast(number, Form(NUMERIC, bound=number.form.bound))
 
     def _boolean(self, expr: Expr) -> Scalar:
         value = self._scalar(expr)
-        _require(value.form.kind is Kind.BOOLEAN)
+        require(value.form.kind is Kind.BOOLEAN)
         return value
 
     def _operand(self, expr: Expr, other: Expr, lowered: Scalar) -> Scalar:
         if not is_constant(expr):
             return self._scalar(expr)
-        return _found(constant_value(as_compared(expr, other), self.answers, lowered.form.type))
+        expected = likely_type(other)
+        require(expected is None or expected.kind is lowered.form.type.kind)
+        return found(constant_value(as_compared(expr, other), self.answers, lowered.form.type))
 
     def _compare(self, op: Op, left: Expr, right: Expr) -> Scalar:
         if is_constant(left):
@@ -129,21 +226,29 @@ class Lowering:
         first = self._scalar(left)
         operands = self._comparable([first, self._operand(right, left, first)])
         if op not in (Op.EQUAL, Op.NOT_EQUAL, Op.IS_DISTINCT):
-            _require(all(sorts_exactly(each.form) for each in operands if not isinstance(each, Value)))
-        return self._test(op, *operands)
+            require(all(sorts_exactly(each.form) for each in operands if not isinstance(each, Value)))
+        test = self._test(op, *operands)
+        is_computed = isinstance(operands[0], Operation) and op in COMPARE
+        return moments.as_range(test) if is_computed and isinstance(test, Operation) else test
 
     def _in(self, subject: Scalar, items: list[Scalar]) -> Scalar:
-        _require(subject.form.kind is not Kind.FLOAT)
+        require(
+            _unwidened(subject).form.kind is not Kind.FLOAT and len({item.form.kind for item in items} & {*TIMES}) < 2
+        )
         return self._test(Op.IN, *self._comparable([subject, *items]))
 
     def _like(self, subject: Scalar, pattern: Expr) -> Scalar:
-        _require(subject.form.kind is Kind.TEXT)
+        require(subject.form.kind is Kind.TEXT)
         value = constant_value(pattern, self.answers, subject.form.type)
-        _require(value and isinstance(value.value, str) and not {"_", "\\"} & set(value.value))
-        return self._test(Op.LIKE, *self._comparable([subject, _found(value)]))
+        require(value and isinstance(value.value, str) and not {"_", "\\"} & set(value.value))
+        return self._test(Op.LIKE, *self._comparable([subject, found(value)]))
 
     def _comparable(self, operands: list[Scalar]) -> list[Scalar]:
         """The operands in one form, in which the engine's comparison is PostgreSQL's."""
+        narrow = list(map(_unwidened, operands))
+        if all(each.form.kind is Kind.INTEGER or each.form.kind is Kind.TEXT for each in narrow):
+            is_inexact = any(each.form.kind is Kind.FLOAT for each in operands)
+            operands = narrow if not is_inexact or all(is_exact_double(each.form) for each in narrow) else operands
         kinds = {operand.form.kind for operand in operands}
         if kinds == {Kind.INTEGER}:
             return operands
@@ -152,20 +257,40 @@ class Lowering:
         elif kinds == {Kind.FLOAT}:
             common = Form(FLOAT8)
         elif kinds == {Kind.DATE, Kind.TIMESTAMP}:
-            common = Form(TIMESTAMP)
+            return list(map(self._as_timestamp, operands))
+        elif len(kinds) > 1 and kinds <= {*TIMES}:
+            zoned = next(each.form.type for each in operands if each.form.kind is Kind.TIMESTAMPTZ)
+            return [self._time.cast(operand, zoned) for operand in operands]
         else:
             same = operands[0].form.type.equal_means_identical
-            _require(Kind.OPAQUE not in kinds and all(same(each.form.type) for each in operands))
+            require(Kind.OPAQUE not in kinds and all(same(each.form.type) for each in operands))
             return operands
         return [self._cast(operand, common) for operand in operands]
 
+    def _as_timestamp(self, time: Scalar) -> Scalar:
+        if isinstance(time, Value) and time.form.kind is Kind.DATE and isinstance(time.value, int):
+            return Value(time.value * moments.DAY, Form(TIMESTAMP))
+        if time.form.kind is Kind.DATE and time.form.years is None:
+            return self._cast(time, Form(TIMESTAMP))
+        return self._time.cast(time, TIMESTAMP)
+
+    def _scaled_float(self, op: Op, value: Scalar, factor: Scalar) -> Scalar:
+        is_stored = isinstance(value, Stored) or (isinstance(value, Operation) and value.op is Op.CAST)
+        require(op in (Op.MULTIPLY, Op.DIVIDE) and is_stored and isinstance(factor, Value))
+        require(factor.form.kind in _EXACT_NUMBERS or factor.form.type is FLOAT8)
+        number = float(found(factor.value if isinstance(factor, Value) else None))
+        require(_FLOAT_FACTORS[0] <= number <= _FLOAT_FACTORS[1])
+        return self._operation(op, [value, Value(number, Form(FLOAT8))], Form(FLOAT8))
+
     def _arithmetic(self, op: Op, left: Scalar, right: Scalar) -> Scalar:
         a, b = left.form, right.form
-        _require({a.kind, b.kind} <= _EXACT_NUMBERS)
+        if a.kind is Kind.FLOAT and a.type.oid == FLOAT8.oid:
+            return self._scaled_float(op, left, right)
+        require({a.kind, b.kind} <= _EXACT_NUMBERS)
         form = _common_number([a, b])
         if op in (Op.DIVIDE, Op.MODULO):
-            _require(form.kind is Kind.INTEGER and isinstance(right, Value))
-            _require(isinstance(right, Value) and isinstance(right.value, int) and right.value > 0)
+            require(form.kind is Kind.INTEGER and isinstance(right, Value))
+            require(isinstance(right, Value) and isinstance(right.value, int) and right.value > 0)
         elif op is Op.MULTIPLY:
             form = replace(form, scale=a.scale + b.scale, bound=max(a.bound, 1) * max(b.bound, 1))
         else:
@@ -181,16 +306,20 @@ class Lowering:
 
     def _nested(self) -> "Lowering":
         """A choice repeats its operands, so nested ones grow exponentially."""
-        _require(self.choices < _MAX_NESTED_CHOICES)
+        require(self.choices < _MAX_NESTED_CHOICES)
         return replace(self, choices=self.choices + 1)
 
     def _case(self, tests: Sequence[Expr], results: Sequence[Expr]) -> Scalar:
         conditions = list(map(self._boolean, tests))
-        values = [None if result == NULL else self._scalar(result) for result in results]
+        are_labels = all(isinstance(result, String) or result == NULL for result in results)
+        values = [
+            Value(result.value, Form(TEXT))
+            if isinstance(result, String) and are_labels
+            else (None if result == NULL else self._scalar(result))
+            for result in results
+        ]
         forms = [value.form for value in values if value]
-        kinds = {form.kind for form in forms}
-        _require(kinds and (kinds <= _EXACT_NUMBERS or kinds == {Kind.BOOLEAN}))
-        form = _common_number(forms) if kinds <= _EXACT_NUMBERS else BOOLEAN
+        form = _common_form([value for value in values if value])
 
         def choose(branches: list[Scalar], form: Form) -> Scalar:
             pairs = (part for pair in zip(conditions, branches, strict=False) for part in pair)
@@ -211,12 +340,11 @@ class Lowering:
         return self._operation(op, args, BOOLEAN)
 
     def _operation(self, op: Op, args: Sequence[Scalar], form: Form) -> Scalar:
-        _require(op in self.capabilities.operations)
         return Operation(op, tuple(args), self._fitting(form))
 
     def _fitting(self, form: Form) -> Form:
-        _require(form.kind is not Kind.INTEGER or form.bound <= INTEGER_MAX[form.type.oid])
-        _require(form.kind is not Kind.NUMERIC or form.digits <= self.capabilities.decimal_digits)
+        require(form.kind is not Kind.INTEGER or form.bound <= INTEGER_MAX[form.type.oid])
+        require(form.kind is not Kind.NUMERIC or form.digits <= self.capabilities.decimal_digits)
         return form
 
 
@@ -227,7 +355,37 @@ def mirrored(op: Op) -> Op:
 
 
 def shown_scale(form: Form) -> Scalar:
+    assert not isinstance(form.shown_scale, Measure)
     return form.shown_scale or Value(form.scale, SCALE)
+
+
+def _unwidened(value: Scalar) -> Scalar:
+    """The integer or the text that it is an exact copy of, if any."""
+    match value:
+        case Operation(Op.CAST, (inner,), form) if inner.form.kind in (Kind.INTEGER, Kind.TEXT):
+            return _unwidened(inner) if form.kind is not Kind.FLOAT or is_exact_double(inner.form) else value
+    return value
+
+
+def _common_form(values: list[Scalar]) -> Form:
+    """Of a choice among them. Text is left to PostgreSQL unless it is constant: the engine groups codes faster."""
+    forms = [value.form for value in values]
+    kinds = {form.kind for form in forms}
+    require(kinds)
+    if kinds <= _EXACT_NUMBERS:
+        return _common_number(forms)
+    if Kind.FLOAT in kinds:
+        doubles = [form for form in forms if not is_exact_double(form)]
+        require(all(form.kind is Kind.FLOAT and form.type.oid == FLOAT8.oid for form in doubles))
+        return Form(FLOAT8)
+    require(len(kinds) == 1)
+    if kinds == {Kind.TEXT}:
+        require(all(isinstance(value, Value) and value.form.type is TEXT for value in values))
+    else:
+        require(kinds <= {Kind.BOOLEAN, *TIMES})
+    spans = [form.years for form in forms if form.years]
+    years = range(min(s.start for s in spans), max(s.stop for s in spans)) if len(spans) == len(forms) else None
+    return Form(BUILTIN_BY_NAME[forms[0].type.name], years=years)
 
 
 def _common_number(forms: list[Form]) -> Form:
@@ -238,9 +396,3 @@ def _common_number(forms: list[Form]) -> Form:
         type_ = NUMERIC
     scale = max(form.scale for form in forms)
     return Form(type_, scale=scale, bound=max(form.bound * 10 ** (scale - form.scale) for form in forms))
-
-
-def _found(value: Scalar | None) -> Scalar:
-    if value is None:
-        raise _Inexact
-    return value

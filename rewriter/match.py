@@ -1,4 +1,4 @@
-"""Stage 4: put a cache in the place of the joins that it shares with a query.
+"""Stage 5: put a cache in the place of the joins that it shares with a query.
 
 1. Find the connected joins that they share (`roles`).
 2. Prove that the cache's other joins are preserved on those (`laws`).
@@ -6,81 +6,61 @@
 4. Check that the cache's filter is implied, and give the engine what it can take of the query's.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rewriter.implication import implies
+from rewriter.inputs import Input
 from rewriter.joins import FullJoin, Group, equated, reduce_outer_joins
 from rewriter.laws import at_least_once, at_most_once, leaves_none_out
-from rewriter.needs import Answers, is_row_local
+from rewriter.needs import Answers
 from rewriter.nulls import never_null
 from rewriter.refusal import Reason, Refusal
 from rewriter.roles import RoleMap
-from rewriter.scalars import Capabilities, Scalar, Stored
-from rewriter.tree import Expr, Partial, Ref, Scan, refs
+from rewriter.scalars import Capabilities
+from rewriter.tree import Partial, Ref, Scan
 from rewriter.wide_table import WideTable
-
-MAX_LOOKUP_VALUES = 5_000
-_PARTIAL_IDS = 1_000  # Above any id that the binder gives.
-
-
-@dataclass(frozen=True, slots=True)
-class Lookup:
-    """A filter that the engine cannot evaluate, on a column with few values: PostgreSQL tests each once."""
-
-    condition: Expr
-    column: Stored
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Match:
     joins: Group  # The whole FROM clause, with `partial` in the place of the matched tables.
     partial: Partial
-    roles: RoleMap
-    filter: tuple[Scalar, ...]
-    lookups: tuple[Lookup, ...]
-    nullable: bool  # An outer join may pad the partial rows' side.
+    source: Input
+    cache: WideTable
+    scans: tuple[Scan, ...]
     proof: tuple[str, ...]
 
-    @property
-    def cache(self) -> WideTable:
-        return self.roles.cache
 
-    def covers(self, columns: set[Ref]) -> bool:
-        return bool(columns) and all(self.roles.role_of(column.relation) is not None for column in columns)
-
-
-def best_match(
-    joins: Group, used: set[Ref], caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities
-) -> Match | Refusal:
-    """The match that leaves PostgreSQL the least to read, or the refusal that came closest to one."""
-    outcomes = [
-        _match(joins.copy(), scan, RoleMap(cache, used, answers, capabilities))
+def matches(
+    joins: Group,
+    used: set[Ref],
+    caches: Iterable[WideTable],
+    answers: Answers,
+    capabilities: Capabilities,
+    ids: Iterator[int],
+) -> list[Match | Refusal]:
+    """For each cache, and each place where the query reads its fact."""
+    return [
+        _match(joins.copy(), scan, RoleMap(cache, used, answers, capabilities), Partial(next(ids)))
         for cache in caches
         for group in joins.groups()
         for scan in group.scans
         if scan.table == cache.shape.roles[0].table and scan.is_whole_table
     ]
-    if matches := [outcome for outcome in outcomes if isinstance(outcome, Match)]:
-        return max(matches, key=_merit)
+
+
+def no_match(outcomes: Iterable[Match | Refusal], caches: Sequence[WideTable]) -> Refusal:
     facts = ", ".join(sorted({cache.shape.roles[0].table.name for cache in caches}))
-    return (
-        outcomes[0]
-        if outcomes
-        else Refusal(
-            Reason.FACT_MISSING,
-            f"A cache answers only joins that include its fact table ({facts}).",
-            "CREATE CACHE ... FOR TABLE the largest table in the query.",
-        )
+    missing = Refusal(
+        Reason.FACT_MISSING,
+        f"A cache answers only joins that include its fact table ({facts}).",
+        "CREATE CACHE ... FOR TABLE the largest table in the query.",
     )
+    return next((outcome for outcome in outcomes if isinstance(outcome, Refusal)), missing)
 
 
-def _merit(match: Match) -> tuple[float, int, int]:
-    scans = match.roles.scans.values()
-    return sum(scan.table.rows for scan in scans), len(scans), -match.cache.rows
-
-
-def _match(joins: Group, fact: Scan, roles: RoleMap) -> Match | Refusal:
+def _match(joins: Group, fact: Scan, roles: RoleMap, partial: Partial) -> Match | Refusal:
     cache = roles.cache
     if missing := roles.missing_column(fact, 0):
         return Refusal(
@@ -101,16 +81,13 @@ def _match(joins: Group, fact: Scan, roles: RoleMap) -> Match | Refusal:
             return step
         proof.append(step)
 
-    terms = [flag for role in sorted(roles.inner) for flag in cache.matched(role)]
-    lookups, group.conditions = [], []
-    for condition in conditions:
-        if lowered := roles.lowering.lower(condition):
-            terms.append(lowered)
-        elif lookup := _lookup(condition, roles):
-            lookups.append(lookup)
-        else:
-            group.conditions.append(condition)
-    if not all(implies(terms, term) for term in cache.filter):
+    flags = tuple(flag for role in sorted(roles.inner) for flag in cache.matched(role))
+    scans = tuple(roles.scans.values())
+    source = Input(
+        cache.table, frozenset(scan.id for scan in scans), roles.lowering, flags, nullable=group is not joins
+    )
+    source, group.conditions = source.filtered(conditions, with_lookups=False)
+    if not all(implies(source.filter, term) for term in cache.filter):
         return Refusal(
             Reason.FILTER_NOT_IMPLIED,
             f'The query may need rows that the filter of cache "{cache.name}" left out.',
@@ -119,9 +96,8 @@ def _match(joins: Group, fact: Scan, roles: RoleMap) -> Match | Refusal:
     if cache.filter:
         proof.append("the query's filter implies the cache's")
 
-    partial = Partial(_PARTIAL_IDS + fact.id)
-    group.inner = [partial, *(item for item in group.inner if item not in roles.scans.values())]
-    return Match(joins, partial, roles, tuple(terms), tuple(lookups), group is not joins, tuple(proof))
+    group.inner = [partial, *(item for item in group.inner if item not in scans)]
+    return Match(joins, partial, source, cache, scans, tuple(proof))
 
 
 def _prove_role(roles: RoleMap, index: int, known_not_null: set[Ref]) -> str | Refusal:
@@ -167,11 +143,3 @@ def _role_joined(join: FullJoin, side: Group, other: Group, fact: Scan, cache: W
         if role.table == scan.table and scan.is_whole_table and link == on:
             return index
     return None
-
-
-def _lookup(condition: Expr, roles: RoleMap) -> Lookup | None:
-    columns = refs(condition)
-    column = roles.value(columns.pop()) if len(columns) == 1 and is_row_local(condition) else None
-    if not isinstance(column, Stored) or column.form.shown_scale:
-        return None
-    return Lookup(condition, column) if roles.cache.distinct[column.name] <= MAX_LOOKUP_VALUES else None

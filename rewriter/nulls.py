@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from rewriter.tree import Construct, Expr, Operator, Quantified, Ref, Syntax
+from catalog.types import BUILTIN_BY_NAME
+from rewriter.tree import Cast, Construct, Expr, Operator, Quantified, Ref, Syntax
 
 _STRICT_OPERATORS = {"=", "<>", "<", "<=", ">", ">=", "+", "-", "*", "/", "%", "~~", "!~~", "~~*", "!~~*"}
 
@@ -16,6 +17,8 @@ def nullifying(expr: Expr) -> set[Ref]:
             return set().union(*map(nullifying, args))
         case Construct(Syntax.NOT | Syntax.IN | Syntax.NOT_IN, args):
             return nullifying(args[0])
+        case Cast(Ref(type=type_) as column, name) if type_ and {type_.name, name} <= BUILTIN_BY_NAME.keys():
+            return {column}
     return set()
 
 

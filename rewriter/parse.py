@@ -1,8 +1,9 @@
 """Stage 1: parse with PostgreSQL's own grammar, and list the names whose meaning only the session knows."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import postgast
 from google.protobuf.message import DecodeError, Message
@@ -29,10 +30,25 @@ class Statement:
     tree: pg.SelectStmt
     relations: tuple[str, ...]  # As to_regclass takes them.
     functions: tuple[str, ...]
+    series: tuple[str, ...]  # Those of them that are only ever a relation in FROM.
     operators: tuple[str, ...]
     cast_types: tuple[str, ...]
     schemas: tuple[str, ...]  # That qualify a function.
     names_a_moment: bool  # If prepared earlier, it may mean another time than its text does now.
+
+    def with_views(self, views: Iterable["Statement"]) -> "Statement":
+        """With their names as well as its own."""
+        each = [self, *views]
+        called = {name for one in each for name in one.functions if name not in one.series}
+        functions = {name for one in each for name in one.functions}
+        return replace(
+            self,
+            functions=_sorted(functions),
+            series=_sorted(functions - called),
+            operators=_sorted({name for one in each for name in one.operators}),
+            cast_types=_sorted({name for one in each for name in one.cast_types}),
+            schemas=_sorted({name for one in each for name in one.schemas}),
+        )
 
 
 def parse(sql: str) -> Statement:
@@ -51,7 +67,8 @@ def parse(sql: str) -> Statement:
         raise Refusal(Reason.NOT_A_SELECT, "Only a single SELECT can be answered from a cache.")
 
     tree, source = statements[0].stmt.select_stmt, sql.encode()
-    relations, functions, operators, schemas = set(), set(), set(_IMPLIED_OPERATORS), set()
+    relations, operators, schemas = set(), set(_IMPLIED_OPERATORS), set()
+    functions, series = Counter[str](), Counter[str]()
     casts, names_a_moment = set(), False
     stack: list[Message] = [tree]
     while stack:
@@ -63,8 +80,10 @@ def parse(sql: str) -> Statement:
             relations.add(relation_name(node))
         elif isinstance(node, pg.FuncCall):
             *qualifier, name = strings(node.funcname)
-            functions.add(name)
+            functions[name] += 1
             schemas.update(qualifier[-1:])
+        elif isinstance(node, pg.RangeFunction):
+            series.update(strings(node.functions[0].list.items[0].func_call.funcname)[-1:])
         elif isinstance(node, pg.TypeName):
             casts.add(strings(node.names)[-1])
         elif isinstance(node, pg.A_Expr | pg.SubLink):
@@ -81,6 +100,7 @@ def parse(sql: str) -> Statement:
         tree,
         _sorted(relations),
         _sorted(functions),
+        _sorted(name for name in series if series[name] == functions[name]),
         _sorted(operators),
         _sorted(casts),
         _sorted(schemas),
@@ -88,7 +108,7 @@ def parse(sql: str) -> Statement:
     )
 
 
-def _sorted(names: set[str]) -> tuple[str, ...]:
+def _sorted(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 

@@ -1,46 +1,38 @@
 """The columns of one engine query, gathered as the finishing query comes to need them."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
-from catalog.types import Kind
-from rewriter.match import Match
-from rewriter.scalars import COUNT, EngineQuery, Measure, Op, Scalar, Value
-from rewriter.tree import Call, Construct, Expr, Number, Ref, Syntax, refs
-
-
-def builtin(name: str, *args: Expr) -> Call:
-    return Call(name, args, "pg_catalog")
+from rewriter.inputs import Input
+from rewriter.measures import ROW_COUNT
+from rewriter.scalars import COUNT, EngineQuery, Output, Scalar, Value
+from rewriter.tree import Construct, Expr, Number, Ref, Syntax, builtin, position
 
 
 class PartialRows:
-    def __init__(self, match: Match, *, grouped: bool) -> None:
-        self.match, self._grouped = match, grouped
-        self._outputs: dict[Hashable, Scalar | Measure] = {}
-        self._count = Measure(Op.COUNT, (), None, COUNT) if grouped else Value(1, COUNT)
+    def __init__(self, id_: int, source: Input, *, grouped: bool) -> None:
+        self.id, self.source, self._grouped = id_, source, grouped
+        self.split_by: list[Scalar] = []
+        self._outputs: dict[Hashable, Output] = {}
+        self._count = ROW_COUNT if grouped else Value(1, COUNT)
 
     @property
     def weight(self) -> Expr:
         """How many rows of the join one partial row stands for. A row padded by an outer join is one."""
         count = self.column(self._count)
-        return Construct(Syntax.COALESCE, (count, Number("1"))) if self.match.nullable else count
+        return Construct(Syntax.COALESCE, (count, Number("1"))) if self.source.nullable else count
 
     @property
     def query(self) -> EngineQuery:
-        outputs = tuple(self._outputs.values()) or (self._count,)
-        return EngineQuery(self.match.cache.table, outputs, self.match.filter, self._grouped)
+        query = self.source.query(list(self._outputs.values()) or [self._count], grouped=self._grouped)
+        return replace(query, split_by=tuple(self.split_by))
 
-    def lower(self, expr: Expr) -> Scalar | None:
-        return self.match.roles.lowering.lower(expr) if self.match.covers(refs(expr)) else None
+    def column(self, output: Output, identity: Hashable = None) -> Expr:
+        """Two identities make two columns, even of one value. ROLLUP blanks them separately.
 
-    def column(self, output: Scalar | Measure, identity: Hashable = None) -> Ref:
+        The engine holds a number at its column's largest scale. Rounding it to its own only drops zeros.
+        """
         self._outputs.setdefault((identity, output), output)
-        return Ref(self.match.partial.id, f"c{list(self._outputs).index((identity, output)) + 1}")
-
-    def key(self, expr: Expr, value: Scalar) -> Expr:
-        """Two expressions stay two columns even if always equal, since ROLLUP blanks them separately."""
-        shown = value.form.shown_scale if value.form.kind is Kind.NUMERIC else None
-        return self.with_scale(self.column(value, expr), shown)
-
-    def with_scale(self, number: Expr, shown_scale: Scalar | Measure | None) -> Expr:
-        """The engine holds a column at its largest scale. Rounding to a value's own only drops zeros."""
-        return builtin("round", number, self.column(shown_scale)) if shown_scale else number
+        column = Ref(self.id, position(list(self._outputs).index((identity, output)) + 1))
+        scale = output.form.shown_scale
+        return builtin("round", column, self.column(scale)) if scale else column

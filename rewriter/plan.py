@@ -1,39 +1,57 @@
-"""The rewriter's last stages in order: match and split each select of a statement, then render."""
+"""The rewriter's last stages in order: match and split each select of a statement, keep the cheapest, then render."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
 
-from catalog.types import INT4
 from rewriter.bind import Bound
-from rewriter.joins import normalise
-from rewriter.match import Lookup, Match, best_match
+from rewriter.decorrelate import decorrelated
+from rewriter.estimates import rows_out, rows_read
+from rewriter.fuse import Covered, Fusion
+from rewriter.joins import Group, normalise
+from rewriter.match import Match, matches, no_match
 from rewriter.needs import Answers
-from rewriter.partials import PartialRows
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
+from rewriter.rollups import rolled_up
 from rewriter.row_order import depends_on_row_order, order_dependent
-from rewriter.scalars import Capabilities, EngineQuery, Stored
-from rewriter.split import split
-from rewriter.tree import Node, Partial, Ref, Scan, Select, free_relations, rebuild, refs, walk
+from rewriter.scalars import Capabilities, EngineQuery, Inexact, Lookup, require
+from rewriter.split import FEW_ROWS, split
+from rewriter.tree import (
+    Derived,
+    Node,
+    Partial,
+    Ref,
+    Scan,
+    Select,
+    Series,
+    free_relations,
+    rebuild,
+    rebuild_below,
+    refs,
+    walk,
+)
 from rewriter.wide_table import WideTable
 
+MAX_CORRELATED_ROWS = 6_000  # PostgreSQL may read these again for each row outside.
 
-@dataclass(frozen=True, slots=True)
-class LookupQuery:
-    """`sql` takes an array of positions and one of the column's values, and returns the positions that pass."""
-
-    column: Stored
-    sql: str
+_FIRST_ID = 1_000  # Above any that the binder gives.
+# In microseconds. A live table is dear because any commit to a cached one can then void the answer.
+_QUERY_COST, _ENGINE_ROW_COST, _PARTIAL_ROW_COST = 2_000, 0.005, 4
+_LIVE_TABLE_COST, _LIVE_ROW_COST = 40_000, 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Reduction:
-    """One engine query, still to be narrowed by the answers to its lookups."""
+    """One engine query, whose lookups are still to be answered."""
 
-    cache: WideTable
     query: EngineQuery
-    lookups: tuple[LookupQuery, ...]
-    proof: tuple[str, ...]
+    matches: tuple[Match, ...]
+    rows_read: float
+    max_rows: float
+    lookups: tuple[Lookup, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +59,7 @@ class Plan:
     reductions: tuple[Reduction, ...]
     finish: str  # Takes the client's parameters, then each column of each reduction as an array.
     joined_back: tuple[Scan, ...]  # What the finish reads from PostgreSQL's own tables.
-
-    @property
-    def caches(self) -> list[WideTable]:
-        return sorted({reduction.cache for reduction in self.reductions}, key=lambda cache: cache.name)
+    caches: tuple[WideTable, ...]  # By name.
 
 
 def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities) -> Plan:
@@ -52,64 +67,191 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
         raise order_dependent()
     planner = _Planner(caches, answers, capabilities)
     finish = rebuild(bound.query, planner.rewrite_block)
-    if not planner.partials:
+    nodes = list(walk(finish))
+    reductions = {node.id: planner.reductions[node.id] for node in nodes if isinstance(node, Partial)}
+    used = {match.cache for reduction in reductions.values() for match in reduction.matches}
+    if used.isdisjoint(caches):
         raise min(planner.refusals, key=lambda refusal: refusal.reason is Reason.FACT_MISSING)
-
-    parameters = len(answers.parameter_types)
-    reductions = {
-        rows.match.partial.id: Reduction(
-            rows.match.cache,
-            rows.query,
-            tuple(_lookup_query(lookup, parameters) for lookup in rows.match.lookups),
-            rows.match.proof,
-        )
-        for rows in planner.partials
-    }
+    if any(isinstance(node, Derived) and node.sealed for node in nodes):
+        raise _sealed()
     types = {id_: [output.form.type for output in each.query.outputs] for id_, each in reductions.items()}
+    names = {cache.name for cache in used}
     return Plan(
         tuple(reductions.values()),
-        render(finish, types, parameters, bound.names),
-        tuple(node for node in walk(finish) if isinstance(node, Scan)),
+        render(finish, types, len(answers.parameter_types), bound.names),
+        tuple(dict.fromkeys(node for node in nodes if isinstance(node, Scan))),
+        tuple(sorted((cache for cache in caches if cache.name in names), key=lambda cache: cache.name)),
     )
 
 
 class _Planner:
     def __init__(self, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities) -> None:
         self._caches, self._answers, self._capabilities = caches, answers, capabilities
+        self._mirrors = [mirror for cache in caches for mirror in cache.dimensions]
+        self._sizes = {table.table: table.rows for table in (*caches, *self._mirrors)}
+        self._sizes |= {rollup.table: rollup.rows for cache in caches for rollup in cache.rollups}
+        self._facts = {cache.shape.roles[0].table for cache in caches}
         self._done: dict[Select, Select] = {}  # GROUP BY 1 repeats a subquery, which must stay the same.
-        self.partials: list[PartialRows] = []
+        self._ids = count(_FIRST_ID)
+        self._matches: list[Match] = []  # Made for the candidate at hand.
+        self._costs: dict[int, float] = {}  # By partial.
+        self.reductions: dict[int, Reduction] = {}  # Likewise.
         self.refusals = [Refusal(Reason.FACT_MISSING, "The statement reads no table.")]
 
-    def rewrite_block(self, node: Node) -> Select | None:
+    def rewrite_block(self, node: Node) -> Node | None:
+        if isinstance(node, Derived) and node.sealed:
+            return node
         if not isinstance(node, Select):
             return None
         if node not in self._done:
-            self._done[node] = rebuild(node, lambda inner: None if inner is node else self.rewrite_block(inner))
-            try:
-                self._done[node] = self._rewrite(self._done[node])
-            except Refusal as refusal:
-                self.refusals.insert(-1, refusal)
+            select = decorrelated(node, lambda each: bool(free_relations(each)) and self._reads_facts(each), self._ids)
+            self._done[node] = self._rewrite(select, rebuild_below(select, self.rewrite_block))
         return self._done[node]
 
-    def _rewrite(self, select: Select) -> Select:
-        if select.source is None:
-            return select
-        if free_relations(select):
-            raise unsupported("Reading a cache in a correlated subquery")
-        joins, used = normalise(select.source, select.where), refs(select)
-        matches: list[Match] = []
-        while isinstance(found := best_match(joins, used, self._caches, self._answers, self._capabilities), Match):
-            matches.append(found)
-            joins = found.joins
-        if not matches:
-            raise found
-        finish, partials = split(select, matches, self._answers)
-        self.partials += partials
-        return finish
+    def _rewrite(self, select: Select, around: Select) -> Select:
+        """`around` is the select with its nested ones rewritten."""
+        if around.source is None:
+            return around
+        candidates: list[Select] = []
+        try:
+            candidates += self._in_parts(around)
+        except Refusal as refusal:
+            self.refusals.insert(-1, refusal)
+        best = min(candidates or [around], key=self._cost)
+        if self._partial_rows(best) > FEW_ROWS and not free_relations(select):
+            with suppress(Inexact, Refusal):
+                best = min(best, self._as_one(select), key=self._cost)
+        return best
+
+    def _in_parts(self, select: Select) -> Iterator[Select]:
+        """With each cache that matches taken first, and the remaining tables from mirrors or else from PostgreSQL."""
+        assert select.source is not None
+        joins = normalise(select.source, select.where)
+        _check_lateral(joins)
+        outcomes = self._outcomes(joins, select, self._caches)
+        firsts: list[Match | None] = [each for each in outcomes if isinstance(each, Match)]
+        if not firsts:
+            self.refusals.insert(-1, no_match(outcomes, self._caches))
+        for first in firsts or [None]:
+            for mirrors in (self._mirrors, []):
+                self._matches = []
+                covered = self._cover(select, first, mirrors, lambda derived: bool(derived.sealed))
+                used_mirrors = any(match.cache in mirrors for match in self._matches)
+                yield self._finish(select, covered) if covered.inputs else select
+                if not used_mirrors:
+                    break
+
+    def _as_one(self, select: Select) -> Select:
+        self._matches = []
+        select = decorrelated(select, self._reads_facts, self._ids)
+        source, rest = self._fusion(sealed=False).joined(select)
+        require(source.query(grouped=False).nested)
+        id_, own = next(self._ids), self._matches
+        above = rebuild_below(replace(select, source=None, where=tuple(rest)), self.rewrite_block)
+        self._matches = own
+        covered = Covered(Group([Partial(id_)], [], list(above.where)), {id_: source})
+        return self._finish(replace(above, source=select.source), covered)
+
+    def _fusion(self, *, sealed: bool) -> Fusion:
+        def cover(select: Select) -> Covered:
+            select = decorrelated(select, self._reads_facts, self._ids)
+            return self._cover(select, None, self._mirrors, lambda derived: not derived.shared, sealed=sealed)
+
+        return Fusion(cover, self._sizes, self._ids)
+
+    def _cover(
+        self,
+        select: Select,
+        first: Match | None,
+        mirrors: Sequence[WideTable],
+        takes: Callable[[Derived], bool],
+        *,
+        sealed: bool = False,
+    ) -> Covered:
+        """Under a sealed view there are no lookups, as they would show PostgreSQL's client the hidden values."""
+        assert select.source is not None
+        joins, inputs = normalise(select.source, select.where), {}
+        while match := first or self._best(joins, select, [*self._caches, *mirrors]):
+            self._matches.append(match)
+            joins, first = match.joins.copy(), None
+            inputs[match.partial.id] = match.source
+        for group in joins.groups():
+            for at, item in enumerate(group.inner):
+                if isinstance(item, Derived) and takes(item):
+                    try:
+                        source = self._fusion(sealed=sealed or bool(item.sealed)).relation(item.id, item.query)
+                    except Inexact:
+                        raise _sealed() if item.sealed else Inexact from None
+                    item = group.inner[at] = Partial(next(self._ids))
+                    inputs[item.id] = replace(source, nullable=group is not joins)
+                if isinstance(item, Partial):
+                    inputs[item.id], group.conditions = inputs[item.id].filtered(
+                        group.conditions, with_lookups=not sealed
+                    )
+        return Covered(joins, inputs)
+
+    def _outcomes(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> list[Match | Refusal]:
+        return matches(joins, refs(select), caches, self._answers, self._capabilities, self._ids)
+
+    def _best(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> Match | None:
+        """The match that leaves the least to others. Of two mirrors, that of a cache already in use."""
+        in_use = {match.cache.name for match in self._matches}
+
+        def merit(match: Match) -> tuple[object, ...]:
+            rows = sum(scan.table.rows for scan in match.scans)
+            return match.cache in self._caches, rows, len(match.scans), match.cache.name in in_use, -match.cache.rows
+
+        outcomes = self._outcomes(joins, select, caches)
+        return max((each for each in outcomes if isinstance(each, Match)), key=merit, default=None)
+
+    def _finish(self, select: Select, covered: Covered) -> Select:
+        made = split(select, covered.joins, covered.inputs)
+        max_rows = MAX_CORRELATED_ROWS if free_relations(select) else math.inf
+        ids = {id_: next(self._ids) for id_ in made.queries}  # Candidates share their first match.
+        for id_, query in made.queries.items():
+            run = rolled_up(query, self._caches)
+            rows, read = rows_out(run, self._sizes), rows_read(run, self._sizes)
+            own = tuple(match for match in self._matches if match.cache.table in query.tables)
+            own = tuple(match for match in own if match.partial.id == id_) or own
+            lookups = {part: None for each in query.queries() for part in each.scalars() if isinstance(part, Lookup)}
+            self.reductions[ids[id_]] = Reduction(query, own, read, max_rows, tuple(lookups))
+            handed_over = rows if rows <= max_rows else rows * rows
+            self._costs[ids[id_]] = _QUERY_COST + _ENGINE_ROW_COST * read + _PARTIAL_ROW_COST * handed_over
+
+        def renamed(node: Node) -> Node | None:
+            if isinstance(node, Partial) and node.id in ids:
+                return Partial(ids[node.id])
+            return (
+                replace(node, relation=ids[node.relation]) if isinstance(node, Ref) and node.relation in ids else None
+            )
+
+        return rebuild(made.finish, renamed)
+
+    def _cost(self, select: Select) -> float:
+        return sum(
+            self._costs[node.id] if isinstance(node, Partial) else _LIVE_TABLE_COST + _LIVE_ROW_COST * node.table.rows
+            for node in {node for node in walk(select) if isinstance(node, Partial | Scan)}
+        )
+
+    def _partial_rows(self, select: Select) -> float:
+        queries = (self.reductions[node.id].query for node in walk(select) if isinstance(node, Partial))
+        return sum(rows_out(query, self._sizes) for query in queries)
+
+    def _reads_facts(self, select: Select) -> bool:
+        return any(isinstance(node, Scan) and node.table in self._facts for node in walk(select))
 
 
-def _lookup_query(lookup: Lookup, parameters: int) -> LookupQuery:
-    position, value = Ref(0, "c1"), Ref(0, "c2")
-    condition = rebuild(lookup.condition, lambda node: value if isinstance(node, Ref) else None)
-    select = Select((position,), Partial(0), (condition,))
-    return LookupQuery(lookup.column, render(select, {0: [INT4, lookup.column.form.type]}, parameters))
+def _check_lateral(joins: Group) -> None:
+    """The finish has its inner joins before its outer ones."""
+    for group in joins.groups():
+        padded = {id_ for nullable in group.left_joined for id_ in nullable.ids}
+        if any(isinstance(item, Series) and free_relations(item) & padded for item in group.inner):
+            raise unsupported("A function in FROM of an outer join's column")
+
+
+def _sealed() -> Refusal:
+    return Refusal(
+        Reason.UNSUPPORTED_RELATION,
+        "The engine cannot compute the whole of a view, and the role may not read the tables under it.",
+        "Simplify the view, or grant SELECT on its tables.",
+    )

@@ -55,6 +55,10 @@ class Refusal(Exception):
         super().__init__(detail)
         self.reason, self.detail, self.hint = reason, detail, hint
 
+    def again(self) -> "Refusal":
+        """One that is kept must not gather tracebacks."""
+        return Refusal(self.reason, self.detail, self.hint)
+
 
 def unsupported(construct: str) -> Refusal:
     return Refusal(Reason.UNSUPPORTED_SQL, f"{construct} is not supported.")

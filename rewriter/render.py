@@ -1,4 +1,4 @@
-"""Stage 6: print a tree as PostgreSQL's SQL. Every operation is in parentheses, every column qualified."""
+"""Stage 7: print a tree as PostgreSQL's SQL. Every operation is in parentheses, every column qualified."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
@@ -27,6 +27,7 @@ from rewriter.tree import (
     Ref,
     Scan,
     Select,
+    Series,
     SetOperation,
     SortKey,
     String,
@@ -35,6 +36,7 @@ from rewriter.tree import (
     Syntax,
     Tail,
     Token,
+    Values,
     WindowCall,
 )
 
@@ -53,11 +55,15 @@ def render(
     names: Sequence[str] = (),
 ) -> str:
     """Each column of each partial, in order, is an array parameter after the client's own `parameters`."""
-    return _Renderer(partials, parameters).query(query, names)
+    renderer = _Renderer(partials, parameters)
+    sql = renderer.query(query, names)
+    ctes = ", ".join(f"{name} AS MATERIALIZED ({body})" for name, body in renderer.shared.values())
+    return f"WITH {ctes} {sql}" if ctes else sql
 
 
 class _Renderer:
     def __init__(self, partials: Mapping[int, Sequence[Type]], parameters: int) -> None:
+        self.shared: dict[Query, tuple[str, str]] = {}  # Each with its name and its SQL, after those that it reads.
         self._partials = partials
         self._offsets = dict(zip(partials, accumulate(map(len, partials.values()), initial=parameters), strict=False))
 
@@ -125,14 +131,25 @@ class _Renderer:
                 return self.query(node)
             case Scan(id_, table, _, only):
                 return f"{'ONLY ' * only}{table.qualified_name} AS {_alias(id_)}"
-            case Derived(id_, query, width):
+            case Derived(id_, query, width, shared):
                 columns = f"({_numbered('c', width)})" if width else ""
-                return f"({self.query(query)}) AS {_alias(id_)}{columns}"
+                return f"{self._shared(query) if shared else f'({self.query(query)})'} AS {_alias(id_)}{columns}"
+            case Values(id_, rows):
+                listed = ", ".join(f"({self._list(row.args)})" for row in rows)
+                return f"(VALUES {listed}) AS {_alias(id_)}({_numbered('c', len(rows[0].args))})"
+            case Series(id_, call):
+                return f"{self.sql(call)} AS {_alias(id_)}(c1)"
             case Partial(id_):
                 return self._partial(id_)
             case Join(kind, left, right, on):
                 return f"({self.sql(left)} {kind.value} JOIN {self.sql(right)} ON {self._list(on, ' AND ') or 'TRUE'})"
         raise TypeError(node)
+
+    def _shared(self, query: Query) -> str:
+        if query not in self.shared:
+            body = self.query(query)
+            self.shared[query] = f"shared{len(self.shared) + 1}", body
+        return self.shared[query][0]
 
     def _list(self, nodes: Iterable[Node], separator: str = ", ") -> str:
         return separator.join(map(self.sql, nodes))

@@ -32,8 +32,8 @@ class RoleMap:
         role = self.role_of(column.relation)
         return None if role is None else Ref(role, column.name, column.type)
 
-    def value(self, column: Ref) -> Scalar | None:
-        cached = self.in_cache(column)
+    def value(self, column: Expr) -> Scalar | None:
+        cached = self.in_cache(column) if isinstance(column, Ref) else None
         value = self.cache.value(cached, matched=cached.relation in self.inner) if cached else None
         return only_where(self._extra_guard(cached.relation), value, value.form) if cached and value else None
 

@@ -18,7 +18,7 @@ def check_routines(statement: Statement, routines: Iterable[Routine]) -> None:
         if name not in known or _OBSERVERS.fullmatch(name):
             raise Refusal(Reason.UNSAFE_FUNCTION, f'"{name}" may depend on more than its arguments.')
     for name, routine in known.items():
-        if routine.volatile or routine.returns_set:
+        if routine.volatile or (routine.returns_set and (routine.user_defined or name not in statement.series)):
             raise Refusal(
                 Reason.UNSAFE_FUNCTION,
                 f'"{name}" {"is volatile" if routine.volatile else "returns a set"}.',

@@ -7,13 +7,19 @@ Operands are already of one form, and no result can overflow its own.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
 
-from catalog.types import BOOL, INT2, INT8, INTEGER_MAX, Kind, Type
+from catalog.types import BOOL, INT2, INT8, Kind, Type
+from rewriter.tree import Expr
+
+T = TypeVar("T")
+
+MAX_ROWS = 1 << 40  # That one aggregate is taken to see.
 
 
 class Op(Enum):
@@ -31,14 +37,20 @@ class Op(Enum):
     GREATER_OR_EQUAL = auto()
     IN = auto()  # A value, then constants.
     LIKE = auto()  # The only special character in the pattern is %.
-    CAST = auto()  # To a form that holds the value exactly, or from an integer to a double.
+    CAST = auto()  # To a form that holds the value exactly, or to the nearest double.
     ADD = auto()
     SUBTRACT = auto()
     MULTIPLY = auto()
-    DIVIDE = auto()  # Integers, by a positive constant, towards zero.
+    DIVIDE = auto()  # By a positive constant. Integers are rounded towards zero.
     MODULO = auto()
     GREATEST = auto()
     CASE = auto()
+    # Time is counted from 0001-01-01, a Monday: dates in days, and timestamps in microseconds.
+    ORDINAL = auto()  # From a date or a timestamp to that count.
+    MOMENT = auto()  # And back.
+    SHIFT = auto()  # A count plus an offset. Constants follow: an offset, where the next starts, the next, and so on.
+    MONTH_OF = auto()  # From days to months.
+    FIRST_DAY = auto()  # And back.
     # Aggregates. Like PostgreSQL's, they skip NULLs.
     COUNT = auto()
     SUM = auto()
@@ -46,6 +58,18 @@ class Op(Enum):
     MAX = auto()
     AT_MIN = auto()  # The first argument, from a row where the second is least.
     AT_MAX = auto()
+    TOTAL = auto()  # A sum of counts, and so 0 where there are none.
+    ANY = auto()
+    # These are right only over the whole of a group: their partial results cannot be combined.
+    COUNT_DISTINCT = auto()
+    # Of n sorted values and a constant fraction f, in doubles and counting from 0, the value at:
+    PERCENTILE = auto()  # ceil(f * n) - 1, or 0.
+    PERCENTILE_BELOW = auto()  # floor(f * (n - 1)).
+    PERCENTILE_ABOVE = auto()  # ceil(f * (n - 1)).
+
+
+PERCENTILES = (Op.PERCENTILE, Op.PERCENTILE_BELOW, Op.PERCENTILE_ABOVE)
+HOLISTIC = (Op.COUNT_DISTINCT, Op.ANY, *PERCENTILES)
 
 
 # On the values of constants. Python orders strings by code point, which is the bytewise order of UTF-8.
@@ -75,7 +99,8 @@ class Form:
     as_text: bool = False  # Some value does not fit the engine's own type, so all are kept as text.
     scale: int = 0
     bound: int = 0  # Of a number: no value, times 10 ** scale, is larger in magnitude.
-    shown_scale: Scalar | None = None  # Where it varies by row: 1.5 and 1.50 are equal but print apart.
+    shown_scale: Output | None = None  # Where it varies by row: 1.5 and 1.50 are equal but print apart.
+    years: range | None = None  # Of a date or a timestamp: all its values are in these, if that is known.
 
     @property
     def kind(self) -> Kind:
@@ -88,13 +113,14 @@ class Form:
 
 BOOLEAN = Form(BOOL)
 SCALE = Form(INT2, bound=1000)
-COUNT = Form(INT8, bound=INTEGER_MAX[INT8.oid])
+COUNT = Form(INT8, bound=MAX_ROWS)
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
     name: str
     form: Form
+    distinct: int = field(default=0, compare=False, kw_only=True)  # Roughly how many values it has.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,15 +139,38 @@ class Operation:
 
 
 @dataclass(frozen=True, slots=True)
-class OneOf:
-    """True where the column has one of these values, given as the text that the engine returned for them."""
+class Lookup:
+    """An expression that only PostgreSQL can evaluate, of a subject with few values. It is asked about each.
 
-    column: Stored
+    Before the query runs, a test becomes `OneOf` and a key becomes `ClassOf`.
+    """
+
+    subject: Scalar
+    expr: Expr  # Its only column stands for the subject.
+    domain: EngineQuery  # Lists the subject's values.
+    form: Form
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    """True where the subject has one of these values, given as the text that the engine returned for them."""
+
+    subject: Scalar
     texts: tuple[str | None, ...]
     form: Form = BOOLEAN
 
 
-Scalar: TypeAlias = Stored | Value | Operation | OneOf
+@dataclass(frozen=True, slots=True)
+class ClassOf:
+    """The number that is paired with the subject's value. It occurs only in `EngineQuery.split_by`."""
+
+    subject: Scalar
+    texts: tuple[str | None, ...]
+    numbers: tuple[int, ...]
+    form: Form = COUNT
+
+
+Scalar: TypeAlias = Stored | Value | Operation | Lookup | OneOf | ClassOf
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,14 +181,162 @@ class Measure:
     form: Form
 
 
+Output: TypeAlias = Scalar | Measure
+
+
 @dataclass(frozen=True, slots=True)
+class Nested:
+    """A query that another reads, as standard SQL has it: with no keys, a grouped one gives one row."""
+
+    alias: str
+    query: EngineQuery
+
+    def column_name(self, index: int) -> str:
+        return f"{self.alias}#{index + 1}"
+
+
+class Joining(Enum):
+    INNER = auto()
+    LEFT = auto()
+    SEMI = auto()
+    ANTI = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    kind: Joining
+    nested: Nested
+    on: tuple[Scalar, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Top:
+    """The first `count` rows of an ungrouped query."""
+
+    keys: tuple[Scalar, ...]
+    directions: tuple[str, ...]  # Such as "DESC NULLS FIRST".
+    count: int
+    with_ties: bool
+
+
+@dataclass(frozen=True)
 class EngineQuery:
     """Returns each output as text that PostgreSQL reads back exactly. No group is empty."""
 
-    table: str
-    outputs: tuple[Scalar | Measure, ...]
+    table: str | Nested
+    outputs: tuple[Output, ...]
     filter: tuple[Scalar, ...] = ()
-    grouped: bool = True  # By all the outputs that are not measures.
+    grouped: bool = True  # By all the outputs that are not measures, and by `split_by`.
+    joins: tuple[Joined, ...] = ()
+    split_by: tuple[Scalar, ...] = ()
+    top: Top | None = None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def keys(self) -> list[Scalar]:
+        return [*(output for output in self.outputs if not isinstance(output, Measure)), *self.split_by]
+
+    @property
+    def measures(self) -> list[Measure]:
+        return [output for output in self.outputs if isinstance(output, Measure)]
+
+    @property
+    def nested(self) -> list[Nested]:
+        return [each for each in (self.table, *(join.nested for join in self.joins)) if isinstance(each, Nested)]
+
+    @cached_property
+    def tables(self) -> frozenset[str]:
+        return frozenset(query.table for query in self.queries() if isinstance(query.table, str))
+
+    @cached_property
+    def is_additive(self) -> bool:
+        """Whether it may be run on parts of its table, and the results put together."""
+        return not (self.nested or self.split_by or any(measure.op in HOLISTIC for measure in self.measures))
+
+    def queries(self) -> Iterator[EngineQuery]:
+        yield self
+        for nested in self.nested:
+            yield from nested.query.queries()
+
+    def scalars(self) -> Iterator[Output]:
+        """All that it evaluates itself, as opposed to its nested queries."""
+        on = (term for join in self.joins for term in join.on)
+        return parts((*self.outputs, *self.filter, *self.split_by, *on, *(self.top.keys if self.top else ())))
+
+    def with_nested(self, edit: Callable[[EngineQuery], EngineQuery]) -> EngineQuery:
+        table = self.table if isinstance(self.table, str) else Nested(self.table.alias, edit(self.table.query))
+        joins = tuple(replace(each, nested=Nested(each.nested.alias, edit(each.nested.query))) for each in self.joins)
+        return replace(self, table=table, joins=joins)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.table, self.outputs, self.filter, self.joins, self.split_by, self.top))
+
+
+class Inexact(Exception):
+    """The engine cannot be sure to agree with PostgreSQL."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Inexact
+
+
+def found(value: T | None) -> T:
+    if value is None:
+        raise Inexact
+    return value
+
+
+def operands(output: Output) -> tuple[Scalar, ...]:
+    match output:
+        case Operation(_, args) | Measure(_, args, None):
+            return args
+        case Measure(_, args, condition) if condition:
+            return (*args, condition)
+        case Lookup(subject) | OneOf(subject) | ClassOf(subject):
+            return (subject,)
+    return ()
+
+
+def parts(roots: Iterable[Output]) -> Iterator[Output]:
+    for root in roots:
+        yield root
+        yield from parts(operands(root))
+
+
+def columns_of(*roots: Output) -> list[Stored]:
+    return list(dict.fromkeys(part for part in parts(roots) if isinstance(part, Stored)))
+
+
+def terms_of(tests: Iterable[Scalar]) -> Iterator[Scalar]:
+    for test in tests:
+        yield from terms_of(test.args) if isinstance(test, Operation) and test.op is Op.AND else (test,)
+
+
+def is_present(value: Scalar) -> Scalar:
+    return Operation(Op.NOT, (Operation(Op.IS_NULL, (value,), BOOLEAN),), BOOLEAN)
+
+
+def core(scalar: Scalar) -> Scalar:
+    """What is left without the one-to-one operations around it. It makes the same groups, for less work."""
+    match scalar:
+        case Operation(Op.ORDINAL | Op.MOMENT | Op.FIRST_DAY, (inner,)):
+            return core(inner)
+        case Operation(Op.CAST, (inner,), form) if form.kind is not Kind.FLOAT or is_exact_double(inner.form):
+            return core(inner)
+        case Operation(Op.ADD | Op.SUBTRACT | Op.MULTIPLY, (inner, Value(constant)), form) if constant:
+            return scalar if form.kind is Kind.FLOAT else core(inner)
+        case Operation(Op.SHIFT, (Operation(Op.MULTIPLY, (inner, Value(int() as unit))), *steps)):
+            offsets = {step.value for step in steps[::2] if isinstance(step, Value) and isinstance(step.value, int)}
+            return core(inner) if len({offset % unit for offset in offsets}) == len(offsets) else scalar
+    return scalar
+
+
+def is_exact_double(form: Form) -> bool:
+    return form.kind is Kind.INTEGER and form.bound < 2**53
 
 
 def all_of(terms: tuple[Scalar, ...]) -> Scalar:

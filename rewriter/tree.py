@@ -6,7 +6,7 @@ so a column means the same wherever it is moved.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeAlias, TypeVar
@@ -26,6 +26,11 @@ class Expr(Node):
 
 class Relation(Node):
     __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf(Relation):
+    id: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,8 +193,7 @@ class Subquery(Expr):
 
 
 @dataclass(frozen=True, slots=True)
-class Scan(Relation):
-    id: int
+class Scan(Leaf):
     table: Table
     alias: str
     only: bool = False
@@ -200,19 +204,30 @@ class Scan(Relation):
 
 
 @dataclass(frozen=True, slots=True)
-class Derived(Relation):
-    """A subselect in FROM. Its columns are named by position: c1, c2 and so on."""
+class Derived(Leaf):
+    """A subselect, a CTE or a view. Its columns are named by position: c1, c2 and so on."""
 
-    id: int
     query: Query
     width: int
+    shared: bool = False  # It is run once, for all the relations that have this query.
+    sealed: Table | None = None  # A view whose tables the session may not read: only its own rows may show.
 
 
 @dataclass(frozen=True, slots=True)
-class Partial(Relation):
-    """The rows that one engine query returns."""
+class Values(Leaf):
+    rows: tuple[Construct, ...]
 
-    id: int
+
+@dataclass(frozen=True, slots=True)
+class Series(Leaf):
+    """A function in FROM, with the one column c1. It may read the relations before it."""
+
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class Partial(Leaf):
+    """The rows that one engine query returns."""
 
 
 class JoinKind(Enum):
@@ -302,7 +317,7 @@ def refs(*roots: Node) -> set[Ref]:
 def free_relations(*roots: Node) -> set[int]:
     """The relations that these nodes read without bringing them in themselves."""
     nodes = list(walk(*roots))
-    own = {node.id for node in nodes if isinstance(node, Scan | Derived | Partial)}
+    own = {node.id for node in nodes if isinstance(node, Leaf)}
     return {node.relation for node in nodes if isinstance(node, Ref)} - own
 
 
@@ -331,3 +346,50 @@ def above_grouping(select: Select) -> tuple[Node, ...]:
 
 def aggregates(select: Select) -> list[Aggregate]:
     return [node for node in walk(*above_grouping(select), subqueries=False) if isinstance(node, Aggregate)]
+
+
+def is_aggregation(select: Select) -> bool:
+    return bool(select.group_by or select.having or aggregates(select))
+
+
+def has_windows(select: Select) -> bool:
+    return any(isinstance(node, WindowCall) for node in walk(*above_grouping(select), subqueries=False))
+
+
+def has_grouping_sets(select: Select) -> bool:
+    return list(group_keys(select.group_by)) != list(select.group_by)
+
+
+def is_plain(query: Query) -> bool:
+    """Whether it only joins, filters and computes, so that each of its rows stands alone."""
+    if not isinstance(query, Select) or query.source is None or query.distinct is not None:
+        return False
+    return not (query.tail.limit or query.tail.offset or is_aggregation(query) or has_windows(query))
+
+
+def leaves(relation: Relation | None) -> list[Leaf]:
+    if isinstance(relation, Join):
+        return leaves(relation.left) + leaves(relation.right)
+    return [relation] if isinstance(relation, Leaf) else []
+
+
+def position(number: int) -> str:
+    """The name of a column of anything but a table. Counts from 1."""
+    return f"c{number}"
+
+
+def substitute(node: N, replacements: Mapping[Any, Node]) -> N:
+    kinds = tuple({type(each) for each in replacements})
+    return rebuild(node, lambda each: replacements.get(each) if isinstance(each, kinds) else None) if kinds else node
+
+
+def rebuild_below(node: N, edit: Callable[[Node], Node | None]) -> N:
+    return rebuild(node, lambda each: None if each is node else edit(each))
+
+
+def builtin(name: str, *args: Expr) -> Call:
+    return Call(name, args, "pg_catalog")
+
+
+def builtin_operator(name: str, left: Expr, right: Expr) -> Operator:
+    return Operator(f"OPERATOR(pg_catalog.{name})", (left, right))

@@ -3,12 +3,14 @@
 Within a cache, a `Ref`'s relation is the index of a role.
 """
 
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from catalog.tables import Catalog, Table
-from rewriter.scalars import Scalar, Stored, only_where
-from rewriter.tree import Expr, Ref
+from rewriter.scalars import Op, Scalar, Stored, only_where
+from rewriter.tree import Aggregate, Expr, Ref
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,15 @@ class Role:
 
 
 @dataclass(frozen=True, slots=True)
+class Grouping:
+    """What an aggregate cache computes of its wide table."""
+
+    keys: tuple[Expr, ...]  # In the order in which they are first written.
+    sets: tuple[tuple[Expr, ...], ...]
+    aggregates: tuple[Aggregate, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Shape:
     """What to store. The first role is the fact; a required role links only to required ones."""
 
@@ -29,6 +40,8 @@ class Shape:
     columns: tuple[Ref, ...]
     conditions: tuple[Expr, ...] = ()  # Over required roles.
     cluster_by: tuple[Ref, ...] = ()
+    grouping: Grouping | None = None
+    outputs: tuple[tuple[str, Expr], ...] = ()  # The definition's select list.
 
     def source(self, column: Ref) -> Ref | None:
         """The column that this one is joined to, if it is part of its role's link."""
@@ -69,6 +82,20 @@ class Census:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Rollup:
+    """A wide table, grouped. It has a column for each of these keys and measures of that table."""
+
+    table: str  # In the engine.
+    keys: Mapping[Scalar, Stored]
+    measures: Mapping[Hashable, Stored]  # By `measure_identity`.
+    rows: int  # Roughly.
+
+
+def measure_identity(op: Op, args: tuple[Scalar, ...], filter_terms: Iterable[Scalar]) -> Hashable:
+    return op, args, frozenset(filter_terms)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class WideTable:
     name: str
     table: str  # In the engine.
@@ -78,8 +105,9 @@ class WideTable:
     flags: Mapping[int, Stored]  # For each role that is not required: whether it matched.
     filter: tuple[Scalar, ...]  # What every row passed.
     census: tuple[Census, ...]
-    distinct: Mapping[str, int]  # By stored column, roughly.
     rows: int  # Roughly.
+    rollups: tuple[Rollup, ...] = ()
+    dimensions: tuple[WideTable, ...] = ()  # Its other tables' mirrors, each as a cache of that table alone.
 
     def matched(self, role: int) -> tuple[Scalar, ...]:
         """The test of whether the role matched; none if it did in every row."""

@@ -1,27 +1,37 @@
 """Reading a cache's definition against the database as it is now."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 import asyncpg
+import postgast
+from postgast import pg_query_pb2 as pg
 
 from catalog.definitions import Definition
 from catalog.introspect import Connection, read_routines, read_tables
 from catalog.sources import Sources
 from catalog.tables import Catalog, Column, Table
+from catalog.views import REACHED_SQL, Reached
 from pgwire.errors import PgError, SqlState
 from pgwire.framing import Reader
 from rewriter import define
-from rewriter.bind import bind
-from rewriter.needs import Answers, Constant, needs
+from rewriter.bind import Names, bind
+from rewriter.moments import Zone
+from rewriter.needs import Answers, Constant, ZoneWanted, needs
 from rewriter.parse import Statement, parse
 from rewriter.refusal import Refusal
 from rewriter.render import render
+from rewriter.simplify import simplify
 from rewriter.tree import Call, Construct, Expr, Ref, Select, Syntax
+from rewriter.views import by_name
 from rewriter.wide_table import Shape
+from rewriter.zones import known_zone, zone_from, zone_sql
 from store.replication.obstacles import Obstacle
 
+# A cache is given each zone's offsets once, for all the years that its data is likely to reach.
+_ZONE_YEARS = range(1968, 2104)
 _RESOLVE = "SELECT ARRAY(SELECT pg_catalog.to_regclass(n)::int8 FROM pg_catalog.unnest($1::pg_catalog.text[]) AS n)"
 
 
@@ -31,6 +41,7 @@ class Blueprint:
     catalog: Catalog
     named: tuple[Table, ...]  # What the definition's names mean.
     notes: tuple[str, ...]
+    user_routines: frozenset[str]
 
     @property
     def tables(self) -> list[Table]:
@@ -85,32 +96,56 @@ async def draw(connection: Connection, definition: Definition) -> Blueprint:
             raise _unreadable(str(error)) from error
         statement = parse_definition(definition)
         oids = await connection.fetchval(_RESOLVE, statement.relations)
-    catalog = await read_tables(connection, filter(None, oids), follow_keys=True)
-    named = {name: catalog[oid] for name, oid in zip(statement.relations, oids, strict=True) if oid in catalog}
+        reached = [
+            Reached(*json.loads(row[0])) for row in await connection.fetch(REACHED_SQL, list(filter(None, oids)))
+        ]
+        schemas = tuple(await connection.fetchval("SELECT pg_catalog.current_schemas(true)"))
+    relations = by_name(dict(zip(statement.relations, oids, strict=True)), reached)
+    catalog = await read_tables(connection, {each.oid for each in reached if not each.definition}, follow_keys=True)
+    named = {name: catalog[each.oid] for name, each in relations.items() if each.oid in catalog}
+    if definition.fact and any(each.definition for each in reached):
+        raise _not_a_table(next(each.name for each in reached if each.definition), "a view")
     for table in named.values():
         _check_cacheable(table)
-    routines = await read_routines(connection, ("pg_catalog",), statement.functions)
     try:
-        bound = bind(statement, named, frozenset(each.name for each in routines if each.aggregate))
+        views = {name: (each.table, parse(each.definition)) for name, each in relations.items() if each.definition}
+        statement = statement.with_views(view for _, view in views.values())
+        routines = await read_routines(connection, schemas + statement.schemas, statement.functions)
+        bound = bind(statement, Names(named, frozenset(each.name for each in routines if each.aggregate), views))
     except Refusal as refusal:
         raise _cannot_cache(refusal) from refusal
-    draft = define.from_select(bound) if definition.select else define.for_table(bound.scans[0].table, catalog)
-    return Blueprint(draft.shape(definition.cluster_by), catalog, tuple(named.values()), tuple(draft.notes))
+    if definition.select:
+        draft = define.from_select(replace(bound, query=simplify(bound.query, keeps_joins=True)))
+    else:
+        draft = define.for_table(bound.scans[0].table, catalog)
+    user_routines = frozenset(each.name for each in routines if each.user_defined)
+    tables = tuple(dict.fromkeys(named.values()))
+    return Blueprint(draft.shape(definition.cluster_by), catalog, tables, tuple(draft.notes), user_routines)
 
 
-def filter_constants(shape: Shape) -> tuple[Expr, ...]:
-    return needs(Select((), where=shape.conditions)).constants.outputs
+def constants_of(shape: Shape) -> tuple[Expr, ...]:
+    computed = (*shape.grouping.keys, *shape.grouping.aggregates) if shape.grouping else ()
+    return needs(Select(computed, where=shape.conditions)).constants.outputs
 
 
-async def evaluate_constants(connection: Connection, definition: Definition, shape: Shape) -> Answers:
-    """The values of the constants in the cache's filter. `now()` is the time of this build."""
-    if not (constants := filter_constants(shape)):
-        return Answers()
+async def evaluate_constants(connection: Connection, definition: Definition, blueprint: Blueprint) -> Answers:
+    """`now()` is the time of this build."""
+    answers = Answers(user_routines=blueprint.user_routines)
+    if not (constants := constants_of(blueprint.shape)):
+        return answers
     row = Call("record_send", (Construct(Syntax.ROW, constants),), "pg_catalog")
     async with _as_its_creator(connection, definition):
         reader = Reader(await connection.fetchval(render(Select((row,)))))
     values = [Constant(reader.unsigned(4), reader.value()) for _ in range(reader.unsigned(4))]
-    return Answers(dict(zip(constants, values, strict=True)))
+    return replace(answers, constants=dict(zip(constants, values, strict=True)))
+
+
+async def read_zone(connection: Connection, definition: Definition, name: str | None) -> dict[ZoneWanted, Zone | None]:
+    wanted = ZoneWanted(name, _ZONE_YEARS)
+    if known := known_zone(definition.settings.get("TimeZone", "") if name is None else name, wanted.years):
+        return {wanted: known}
+    async with _as_its_creator(connection, definition):
+        return {wanted: zone_from(wanted, list(map(tuple, await connection.fetch(zone_sql(wanted)))))}
 
 
 @asynccontextmanager
@@ -126,19 +161,28 @@ async def _as_its_creator(connection: Connection, definition: Definition) -> Asy
 
 
 def _select(definition: Definition) -> str:
-    return definition.select or f"TABLE {definition.fact}"
+    """With Spark's GROUPING_ID in PostgreSQL's words. Each is as long as it was, for the positions in errors."""
+    sql = (definition.select or f"TABLE {definition.fact}").encode()
+    if b"grouping_id" not in sql.lower():
+        return sql.decode()
+    tokens = [each for each in postgast.scan(sql.decode()).tokens if each.token not in (pg.SQL_COMMENT, pg.C_COMMENT)]
+    for name, opening, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if sql[name.start : name.end].lower() == b"grouping_id" and opening.token == pg.ASCII_40:
+            words, end = (b"$1::bigint", after.end) if after.token == pg.ASCII_41 else (b"GROUPING", name.end)
+            sql = sql[: name.start] + words.ljust(end - name.start) + sql[end:]
+    return sql.decode()
 
 
 def _check_cacheable(table: Table) -> None:
     if table.obstacle:
-        raise PgError(
-            SqlState.WRONG_OBJECT_TYPE,
-            f'cannot cache "{table.name}"',
-            detail=f"It is {table.obstacle}.",
-            hint="Name ordinary or partitioned tables.",
-        )
+        raise _not_a_table(table.name, table.obstacle)
     if not table.readable:
         raise _unreadable(f'permission denied to cache table "{table.name}"')
+
+
+def _not_a_table(name: str, what: str) -> PgError:
+    hint = "Name ordinary or partitioned tables. A select may also read views of them."
+    return PgError(SqlState.WRONG_OBJECT_TYPE, f'cannot cache "{name}"', detail=f"It is {what}.", hint=hint)
 
 
 def _unreadable(message: str) -> PgError:
@@ -151,5 +195,5 @@ def _unreadable(message: str) -> PgError:
 
 
 def _cannot_cache(refusal: Refusal) -> PgError:
-    hint = "A cache is columns of joined tables, with an optional WHERE."
+    hint = define.WHAT_A_CACHE_IS
     return PgError(SqlState.FEATURE_NOT_SUPPORTED, "cannot cache this select", detail=refusal.detail, hint=hint)

@@ -15,7 +15,7 @@ from catalog.introspect import Connection
 from catalog.sources import Sources, leaves_of, read_sources
 from catalog.tables import Table
 from pgwire.errors import PgError, SqlState, notice
-from store.blueprint import Blueprint, draw, evaluate_constants
+from store.blueprint import Blueprint, draw, evaluate_constants, read_zone
 from store.checksum import Checksum, checksum
 from store.copy import Copy
 from store.derive import derive
@@ -143,7 +143,7 @@ class Builder:
                 if found.keys() != sources.keys() or not all(found[oid].continues(sources[oid]) for oid in found):
                     raise _Moved
                 blueprint = blueprint.as_streamed(sources)
-            answers = await evaluate_constants(connection, definition, blueprint.shape)
+            answers = await evaluate_constants(connection, definition, blueprint)
             mirrors, checksums = {}, {}
             for table in blueprint.tables:
                 source = sources[table.oid] if sources else None
@@ -151,11 +151,14 @@ class Builder:
                 found_now = checksums[table.oid] = await self._checksum(connection, snapshot, table)
                 shared = None if sources else self._shared(blank, snapshot, found_now)
                 mirrors[table.oid] = shared or await self._load(connection, blank, found_now.rows, report)
+            layout = Layout(definition.name, _name("wide"), blueprint, mirrors, answers)
+            while wanted := layout.zone_wanted():
+                zones = {**layout.answers.zones, **await read_zone(connection, definition, wanted.name)}
+                layout = replace(layout, answers=replace(layout.answers, zones=zones))
         order = ", ".join(map(blueprint.shape.describe, blueprint.shape.cluster_by))
         report(notice("building the wide table" + (f", clustered by {order}" if order else "")))
-        layout = Layout(definition.name, _name("wide"), blueprint, mirrors, answers)
         layout = await self._engine.load(partial(derive, layout, blueprint.shape.columns))
-        copy = Copy(layout, snapshot, built_at, layout.rows)
+        copy = Copy(layout, snapshot, built_at, layout.rows, groups=layout.rollup_rows)
         copy = await self._engine.load(partial(next_version, copy)) if sources else replace(copy, checksums=checksums)
         await self._engine.checkpoint()
         return copy

@@ -23,6 +23,7 @@ class Copy:
     rows: int
     version: int | None = None  # Counts its merges, if it follows the stream.
     unsorted: int = 0  # Rows appended since it was last clustered.
+    groups: tuple[int, ...] = ()  # In each of its roll-ups.
     checksums: Mapping[int, Checksum] = field(default_factory=dict)  # By OID, unless it follows the stream.
     obstacle: PgError | None = None  # Why it does not, if it was meant to.
     distinct_values: dict[EngineQuery, Columns] = field(default_factory=dict, init=False)
@@ -30,6 +31,11 @@ class Copy:
     @property
     def wide(self) -> WideTable:
         return self.layout.wide
+
+    @property
+    def defined_rows(self) -> int:
+        """Those of its definition: for an aggregate cache, its groups."""
+        return sum(self.groups) if self.layout.shape.grouping else self.rows
 
     @property
     def version_type(self) -> str:

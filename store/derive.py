@@ -9,9 +9,10 @@ from rewriter.tree import Ref
 from rewriter.wide_table import Census
 from store.dialect import key_sql
 from store.dictionary import MAX_VALUE_LENGTH, MAX_VALUES, Dictionary
-from store.engine import Session
+from store.engine import Session, count
 from store.joins import Joins
 from store.layout import Layout
+from store.rollups import build_rollups
 
 
 def derive(layout: Layout, codable: Collection[Ref], session: Session) -> Layout:
@@ -22,17 +23,13 @@ def derive(layout: Layout, codable: Collection[Ref], session: Session) -> Layout
     census = [_census(session, joins, index) for index in range(1, len(layout.shape.roles))]
     layout = replace(layout, census=(Census(), *census))
     select = Joins(layout).wide_rows() + order_by(layout)
-    return replace(layout, rows=count(session, f"CREATE OR REPLACE TABLE {layout.table} AS {select}"))
+    rows = count(session, f"CREATE OR REPLACE TABLE {layout.table} AS {select}")
+    return build_rollups(replace(layout, rows=rows), session)
 
 
 def order_by(layout: Layout) -> str:
     order = ", ".join(key_sql(layout.wide.stored[column]) for column in layout.shape.cluster_by)
     return f" ORDER BY {order}" if order else ""
-
-
-def count(session: Session, sql: str) -> int:
-    ((number,),) = session.execute(sql).fetchall()
-    return int(number)
 
 
 def count_repeated(session: Session, joins: Joins, role: int) -> int:
@@ -61,7 +58,7 @@ def _census(session: Session, joins: Joins, role: int) -> Census:
 
 def _dictionary(session: Session, layout: Layout, column: Ref) -> Dictionary | None:
     mirror, value = layout.mirror(column.relation), layout.column_sql(column)
-    is_text = layout.source(column).form.kind in (Kind.TEXT, Kind.CHAR, Kind.ENUM)
+    is_text = layout.source(column).form.type.kind in (Kind.TEXT, Kind.CHAR, Kind.ENUM, Kind.OPAQUE)
     if not is_text or not 0 < mirror.distinct[column.name] <= MAX_VALUES:
         return None
     rows = f"FROM {mirror.name} r{column.relation} WHERE {value} IS NOT NULL"

@@ -1,19 +1,41 @@
 """Engine queries in DuckDB's SQL. Every name here is pgwide's own, and every user's text is a literal."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 
 from catalog.tables import quote_identifier
-from catalog.types import FLOAT4, INT2, INT4, Kind
+from catalog.types import FLOAT4, INT2, INT4, TIMES, Kind
+from rewriter.moments import POSTGRES_EPOCH, UNIX_EPOCH, Steps, integer, steps_of, unit_of
 from rewriter.render import quote_literal
-from rewriter.scalars import Capabilities, EngineQuery, Form, Measure, OneOf, Op, Scalar, Stored, Value, all_of
+from rewriter.scalars import (
+    PERCENTILES,
+    Capabilities,
+    ClassOf,
+    EngineQuery,
+    Form,
+    Measure,
+    Nested,
+    OneOf,
+    Op,
+    Operation,
+    Output,
+    Scalar,
+    Stored,
+    Value,
+    all_of,
+    core,
+)
 from store.dictionary import Coded, passing_codes
 
 CAPABILITIES = Capabilities(frozenset(Op), decimal_digits=38)
 
+Relations = Mapping[str, str]  # What to read in place of some tables.
+
 _EPOCH = datetime(2000, 1, 1)
+_MOST_LISTED = 32
+_DAY_ZERO = "DATE '0001-01-01'"
 NARROW_DIGITS = 18  # Up to here a DECIMAL is a 64-bit integer, and several times faster.
 # A timestamptz is held as its UTC time, so that DuckDB's time zone rules never come into play.
 _TYPES = {
@@ -45,30 +67,41 @@ _TEMPLATES = {
     Op.IS_NULL: "({} IS NULL)",
     Op.IS_TRUE: "({} IS TRUE)",
     Op.GREATEST: "greatest({})",
+    Op.MONTH_OF: f"date_diff('month', {_DAY_ZERO}, {_DAY_ZERO} + {{}}::INTEGER)",
+    Op.FIRST_DAY: f"(({_DAY_ZERO} + to_months({{}}::INTEGER))::DATE - {_DAY_ZERO})",
 }
 _AGGREGATES = {
-    Op.COUNT: "count",
-    Op.SUM: "sum",
-    Op.MIN: "min",
-    Op.MAX: "max",
-    Op.AT_MIN: "arg_min",
-    Op.AT_MAX: "arg_max",
+    Op.COUNT: "count({})",
+    Op.COUNT_DISTINCT: "count(DISTINCT {})",
+    Op.SUM: "sum({})",
+    Op.TOTAL: "sum({})",
+    Op.MIN: "min({})",
+    Op.MAX: "max({})",
+    Op.ANY: "min({})",
+    Op.AT_MIN: "arg_min({})",
+    Op.AT_MAX: "arg_max({})",
+}
+_PLACES = {
+    Op.PERCENTILE: "greatest(ceil({f} * {n}), 1)",
+    Op.PERCENTILE_BELOW: "floor({f} * ({n} - 1)) + 1",
+    Op.PERCENTILE_ABOVE: "ceil({f} * ({n} - 1)) + 1",
 }
 
 
-def query_sql(query: EngineQuery, guard: str | None = None, rows: str | None = None) -> str:
-    """Coded outputs stay codes. `rows` is a relation to read in place of the query's table."""
-    outputs = ", ".join(
-        key_sql(output) if isinstance(output, Coded) else to_text(_output(output), output.form)
-        for output in query.outputs
-    )
-    sql = f"SELECT {outputs} FROM {rows or quote_identifier(query.table)}"
-    if where := " AND ".join(filter(None, [guard, _conjunction(query.filter)])):
-        sql += f" WHERE {where}"
-    if query.grouped:
-        keys = dict.fromkeys(key_sql(output) for output in query.outputs if not isinstance(output, Measure))
-        sql += f" GROUP BY {', '.join(keys)}" if keys else " HAVING count(*) > 0"
-    return sql
+def query_sql(query: EngineQuery, guard: str | None = None, relations: Mapping[str, str] = {}) -> str:
+    """Coded outputs stay codes."""
+    values, rest = _clauses(query, guard, relations, "HAVING count(*) > 0")
+    pairs = zip(values, query.outputs, strict=True)
+    return f"SELECT {', '.join(sql if isinstance(o, Coded) else to_text(sql, o.form) for sql, o in pairs)} {rest}"
+
+
+def nested_sql(nested: Nested, relations: Mapping[str, str] = {}, guard: str | None = None) -> str:
+    values, rest = _clauses(nested.query, guard, relations, "")
+    columns = []
+    for number, (sql, output) in enumerate(zip(values, nested.query.outputs, strict=True)):
+        cast = f"::{type_sql(output.form)}" if isinstance(output, Measure) else ""
+        columns.append(f"{sql}{cast} AS {quote_identifier(nested.column_name(number))}")
+    return f"(SELECT {', '.join(columns)} {rest})"
 
 
 def key_sql(scalar: Scalar) -> str:
@@ -88,18 +121,9 @@ def scalar_sql(scalar: Scalar) -> str:
             return _value(scalar)
         case OneOf():
             return _one_of(scalar)
-    args = list(map(key_sql if scalar.op is Op.IS_NULL else scalar_sql, scalar.args))
-    if scalar.op in _INFIX:
-        return "(" + f" {_INFIX[scalar.op]} ".join(args) + ")"
-    if scalar.op is Op.IN:
-        return f"({args[0]} IN ({', '.join(args[1:])}))"
-    if scalar.op is Op.CAST:
-        same = type_sql(scalar.args[0].form) == type_sql(scalar.form)
-        return args[0] if same else f"CAST({args[0]} AS {type_sql(scalar.form)})"
-    if scalar.op is Op.CASE:
-        branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
-        return f"CASE {branches} ELSE {args[-1]} END"
-    return _TEMPLATES[scalar.op].format(", ".join(args))
+        case Operation():
+            return _operation(scalar)
+    raise TypeError(scalar)
 
 
 def type_sql(form: Form) -> str:
@@ -136,12 +160,94 @@ def moment_text(constant: Value) -> str:
     return (_EPOCH + timedelta(microseconds=count)).isoformat(" ", "microseconds").rstrip("0").rstrip(".")
 
 
-def _output(output: Scalar | Measure) -> str:
+def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_keys: str) -> tuple[list[str], str]:
+    """Its outputs, and all that follows the select list."""
+    table = query.table
+    source = relations.get(table) or quote_identifier(table) if isinstance(table, str) else nested_sql(table, relations)
+    for join in query.joins:
+        source += f" {join.kind.name} JOIN {nested_sql(join.nested, relations)} ON {_conjunction(join.on) or 'TRUE'}"
+    keys = []
+    for number, key in enumerate(query.keys if query.grouped else ()):
+        if isinstance(key, ClassOf):
+            source += f' JOIN {_classes(key)} c{number} ON {key_sql(key.subject)} IS NOT DISTINCT FROM c{number}."#of"'
+        keys.append(f'c{number}."#class"' if isinstance(key, ClassOf) else key_sql(core(key)))
+    rest = f"FROM {source}"
+    if where := " AND ".join(filter(None, [guard, _conjunction(query.filter)])):
+        rest += f" WHERE {where}"
+    if query.grouped:
+        rest += f" GROUP BY {', '.join(dict.fromkeys(keys))}" if keys else f" {if_no_keys}"
+    if top := query.top:
+        order = ", ".join(f"{scalar_sql(key)} {way}" for key, way in zip(top.keys, top.directions, strict=True))
+        ties = f" QUALIFY rank() OVER (ORDER BY {order}) <= {top.count}"
+        rest += ties if top.with_ties else f" ORDER BY {order} LIMIT {top.count}"
+    if not any(measure.op in PERCENTILES for measure in query.measures):
+        return list(map(_output, query.outputs)), rest.rstrip()
+    # Each list is sorted once, however many values are picked from it.
+    inner = list(dict.fromkeys(map(_output, query.outputs)))
+    listed = ", ".join(f"{sql} AS o{number}" for number, sql in enumerate(inner))
+    return [_picked(each, f"o{inner.index(_output(each))}") for each in query.outputs], f"FROM (SELECT {listed} {rest})"
+
+
+def _output(output: Output) -> str:
     if not isinstance(output, Measure):
-        return scalar_sql(output)
-    args = map(key_sql if output.op is Op.COUNT else scalar_sql, output.args)
-    call = f"{_AGGREGATES[output.op]}({', '.join(args) or '*'})"
-    return f"({call} FILTER (WHERE {scalar_sql(output.filter)}))" if output.filter else call
+        return key_sql(output)
+    op, args = output.op, output.args
+    conditions = [scalar_sql(output.filter)] if output.filter else []
+    if op in PERCENTILES:
+        conditions.append(f"{key_sql(args[0])} IS NOT NULL")
+        return f"list_sort(list({scalar_sql(args[0])}) FILTER (WHERE {' AND '.join(conditions)}))"
+    if op in (Op.COUNT, Op.COUNT_DISTINCT):
+        listed = ", ".join(key_sql(core(arg)) for arg in args) or "*"
+    else:
+        listed = ", ".join(map(key_sql if op is Op.ANY else scalar_sql, args))
+    call = _AGGREGATES[op].format(listed)
+    call = f"({call} FILTER (WHERE {conditions[0]}))" if conditions else call
+    if op is Op.ANY and isinstance(args[0], Coded):
+        return args[0].dictionary.text_sql(call)
+    return f"coalesce({call}, 0)" if op is Op.TOTAL else call
+
+
+def _picked(output: Output, column: str) -> str:
+    if not isinstance(output, Measure) or output.op not in PERCENTILES:
+        return column
+    return f"{column}[({_PLACES[output.op].format(f=scalar_sql(output.args[1]), n=f'len({column})::DOUBLE')})::BIGINT]"
+
+
+def _operation(operation: Operation) -> str:
+    op, form, first = operation.op, operation.form, operation.args[0]
+    if op is Op.SHIFT:
+        return f"({scalar_sql(first)} + {_offset(first, steps_of(operation.args[1:]))})"
+    args = list(map(key_sql if op is Op.IS_NULL else scalar_sql, operation.args))
+    match op:
+        case Op.DIVIDE if form.kind is Kind.FLOAT:
+            return f"({args[0]} / {args[1]})"
+        case Op.IN:
+            return f"({args[0]} IN ({', '.join(args[1:])}))"
+        case Op.CAST:
+            return args[0] if type_sql(first.form) == type_sql(form) else f"CAST({args[0]} AS {type_sql(form)})"
+        case Op.CASE:
+            branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
+            return f"CASE {branches} ELSE {args[-1]} END"
+        case Op.ORDINAL:
+            is_date = first.form.kind is Kind.DATE
+            return f"({args[0]} - {_DAY_ZERO})" if is_date else f"(epoch_us({args[0]}) + {UNIX_EPOCH})"
+        case Op.MOMENT:
+            is_date = form.kind is Kind.DATE
+            return f"({_DAY_ZERO} + {args[0]}::INTEGER)" if is_date else f"make_timestamp({args[0]} - {UNIX_EPOCH})"
+    return "(" + f" {_INFIX[op]} ".join(args) + ")" if op in _INFIX else _TEMPLATES[op].format(", ".join(args))
+
+
+def _offset(count: Scalar, steps: Steps) -> str:
+    """A binary search. In a table clustered by time, whole vectors take the same way."""
+    if len(steps) == 1:
+        return f"({steps[0][1]})"
+    half = len(steps) // 2
+    subject, start = count, integer(steps[half][0])
+    if isinstance(count, Operation) and count.op is Op.ORDINAL:
+        subject = count.args[0]
+        start = Value(steps[half][0] - POSTGRES_EPOCH // unit_of(subject.form), subject.form)
+    before, after = _offset(count, steps[:half]), _offset(count, steps[half:])
+    return f"CASE WHEN {scalar_sql(subject)} < {_value(start)} THEN {before} ELSE {after} END"
 
 
 def _value(constant: Value) -> str:
@@ -150,7 +256,7 @@ def _value(constant: Value) -> str:
         return f"NULL::{type_sql(form)}"
     if form.type.oid == INT4.oid and isinstance(value, int) and value >= 0:
         return str(value)
-    if form.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+    if form.kind in TIMES:
         value = moment_text(constant)
     text = quote_literal(f"{value:f}" if isinstance(value, Decimal) else str(value))
     return text if type_sql(form) == "VARCHAR" else f"{text}::{type_sql(form)}"
@@ -173,11 +279,36 @@ def _has_code(column: Coded, codes: set[int]) -> str:
     if len(codes) == 1:
         return f"({name} = {values[0]})"
     has_gaps = len(codes) <= max(codes) - min(codes)
-    return f"({name} BETWEEN {values[0]} AND {values[-1]}" + f" AND {name} IN ({', '.join(values)})" * has_gaps + ")"
+    return f"({name} BETWEEN {values[0]} AND {values[-1]}" + f" AND {_among(name, values)}" * has_gaps + ")"
+
+
+def _among(name: str, codes: Sequence[str]) -> str:
+    """A long list is one constant: binding it item by item takes longer than the scan."""
+    if len(codes) <= _MOST_LISTED:
+        return f"{name} IN ({', '.join(codes)})"
+    return f"{name} IN (SELECT unnest('[{','.join(codes)}]'::USMALLINT[]))"
 
 
 def _one_of(test: OneOf) -> str:
-    column = scalar_sql(test.column)
-    values = [from_text(quote_literal(text), test.column.form) for text in test.texts if text is not None]
-    terms = [f"{column} IN ({', '.join(values)})"] * bool(values) + [f"{column} IS NULL"] * (None in test.texts)
+    subject, texts = scalar_sql(test.subject), [text for text in test.texts if text is not None]
+    values = ", ".join(from_text(quote_literal(text), test.subject.form) for text in texts[: _MOST_LISTED + 1])
+    if len(texts) > _MOST_LISTED:
+        values = f"SELECT {from_text(_unnested(texts), test.subject.form)}"
+    terms = [f"{subject} IN ({values})"] * bool(texts) + [f"{key_sql(test.subject)} IS NULL"] * (None in test.texts)
     return f"({' OR '.join(terms) or 'FALSE'})"
+
+
+def _classes(key: ClassOf) -> str:
+    subject, values = key.subject, _unnested(key.texts)
+    value = subject.dictionary.code_sql("v", is_joined_on=True) if isinstance(subject, Coded) else None
+    numbers = f"unnest('[{','.join(map(str, key.numbers))}]'::INTEGER[])"
+    return (
+        f'(SELECT {value or from_text("v", subject.form)} AS "#of", min(n) AS "#class" '
+        f"FROM (SELECT {values} AS v, {numbers} AS n) GROUP BY 1)"
+    )
+
+
+def _unnested(texts: Sequence[str | None]) -> str:
+    """As one constant. In hexadecimal, no text can be taken for a separator."""
+    coded = ",".join("-" if text is None else text.encode().hex() for text in texts)
+    return f"decode(unhex(nullif(unnest(string_split('{coded}', ',')), '-')))"

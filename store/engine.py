@@ -4,7 +4,7 @@ import asyncio
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -17,7 +17,7 @@ import pyarrow
 
 from rewriter.render import quote_literal
 from rewriter.scalars import EngineQuery
-from store.dialect import CAPABILITIES, query_sql
+from store.dialect import CAPABILITIES, Relations, query_sql
 from store.dictionary import Coded
 
 Session: TypeAlias = duckdb.DuckDBPyConnection
@@ -33,7 +33,7 @@ _BATCH_ROWS = 2_048
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
-    "compressed_materialization build_side_probe_side join_filter_pushdown"
+    "compressed_materialization build_side_probe_side join_filter_pushdown top_n"
 )
 _UPKEEP_THREADS = 4
 _DAMAGE = ("Corrupt", "Could not read")
@@ -50,7 +50,7 @@ class ResultTooLarge(Exception):
 
 
 class Rows(NamedTuple):
-    """A relation to read in place of a query's table, and the tables in memory that its SQL names."""
+    """A relation to read in place of a table, and the tables in memory that its SQL names."""
 
     sql: str
     inputs: Mapping[str, pyarrow.Table]
@@ -69,7 +69,7 @@ class Engine:
         self._lock = threading.Lock()  # Guards the next two.
         self._database: Session | None = None
         self._idle: list[Session] = []
-        self._statements: dict[tuple[EngineQuery, str | None, str | None], duckdb.Statement] = {}
+        self._statements: dict[Hashable, duckdb.Statement] = {}
         # Queries, loading and upkeep have threads of their own, so that none waits behind another.
         self._readers = ThreadPoolExecutor(_QUERY_THREADS, "engine-query")
         self._loader = ThreadPoolExecutor(1, "engine-load")
@@ -87,11 +87,11 @@ class Engine:
         return query_sql(query)
 
     def fetch(
-        self, query: EngineQuery, max_rows: int, guard: str | None = None, source: Rows | None = None
+        self, query: EngineQuery, max_rows: int, guard: str | None = None, sources: Mapping[str, Rows] = {}
     ) -> "Job[Columns]":
         def run(session: Session) -> Columns:
-            with registered(session, source.inputs if source else {}):
-                session.execute(self._parsed(query, guard, source.sql if source else None, session))
+            with registered(session, {name: each for rows in sources.values() for name, each in rows.inputs.items()}):
+                session.execute(self._parsed(query, guard, {name: r.sql for name, r in sources.items()}, session))
                 rows, _ = fetch_rows(session, max_rows, MAX_RESULT_CHARACTERS, partial(_decoded, query))
             return list(zip(*rows, strict=True)) or [()] * len(query.outputs)
 
@@ -110,13 +110,7 @@ class Engine:
 
     async def keep(self, work: Callable[[Session], Result]) -> Result:
         """For upkeep, which statements may be waiting for. It is one transaction."""
-
-        def run(session: Session) -> Result:
-            result = work(session.begin())
-            session.commit()
-            return result
-
-        return await Job(self._keepers, self._connection, run).result()
+        return await Job(self._keepers, self._connection, in_transaction(work)).result()
 
     async def execute(self, sql: str) -> list[tuple[Any, ...]]:
         return await self.load(lambda session: session.execute(sql).fetchall())
@@ -140,11 +134,13 @@ class Engine:
 
         return await self.load(run)
 
-    def _parsed(self, query: EngineQuery, guard: str | None, rows: str | None, session: Session) -> duckdb.Statement:
-        if (statement := self._statements.get(key := (query, guard, rows))) is None:
+    def _parsed(
+        self, query: EngineQuery, guard: str | None, relations: Relations, session: Session
+    ) -> duckdb.Statement:
+        if (statement := self._statements.get(key := (query, guard, *relations.items()))) is None:
             if len(self._statements) >= _KEPT_STATEMENTS:
                 self._statements = {}
-            statement = self._statements[key] = session.extract_statements(query_sql(*key))[0]
+            statement = self._statements[key] = session.extract_statements(query_sql(query, guard, relations))[0]
         return statement
 
     @contextmanager
@@ -203,6 +199,20 @@ def delete_files(directory: Path) -> bool:
     for files in found:
         shutil.rmtree(files, ignore_errors=True)
     return bool(found)
+
+
+def in_transaction(work: Callable[[Session], Result]) -> Callable[[Session], Result]:
+    def run(session: Session) -> Result:
+        result = work(session.begin())
+        session.commit()
+        return result
+
+    return run
+
+
+def count(session: Session, sql: str) -> int:
+    ((number,),) = session.execute(sql).fetchall()
+    return int(number)
 
 
 @contextmanager

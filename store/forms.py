@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from catalog.introspect import Connection
 from catalog.tables import Column, Table, quote_identifier
-from catalog.types import FLOAT4, INTEGER_MAX, Kind, Type
+from catalog.types import FLOAT4, INTEGER_MAX, TIMES, Kind, Type
 from rewriter.scalars import Form
 from store.dialect import CAPABILITIES, NARROW_DIGITS
 
-_TIMES = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 _MOST_FLOAT = 1e100  # So that no sum of squares overflows.
 
 
@@ -49,9 +48,10 @@ def widened(form: Form, texts: Sequence[str]) -> Profile:
             least = _least_float(form.type)
             ordinary = all(text == "0" or least <= abs(float(text)) <= _MOST_FLOAT for text in texts)
             return same if ordinary else _as_text(form.type)
-        case kind if kind in _TIMES:
+        case kind if kind in TIMES:
             ordinary = all((text[4] == "-" and text[-1] != "C") or text[-1] == "y" for text in texts)  # BC, infinity.
-            return same if ordinary else _as_text(form.type)
+            years = {text[:4] for text in texts}
+            return Profile(replace(form, years=_years(form.years, years))) if ordinary else _as_text(form.type)
         case _:
             return same
     if needed.form.as_text:
@@ -76,14 +76,16 @@ def _questions(column: Column) -> list[str]:
         case Kind.FLOAT:
             in_range = f"abs({name}) BETWEEN {_least_float(column.type)} AND {_MOST_FLOAT}"
             return [f"bool_and(CASE {name} WHEN 0 THEN {name}::text = '0' ELSE {in_range} END)"]
-        case kind if kind in _TIMES:
-            return [f"bool_and({name} >= '0001-01-01' AND {name} < '10000-01-01' OR NOT isfinite({name}))"]
+        case kind if kind in TIMES:
+            is_ordinary = f"bool_and({name} >= '0001-01-01' AND {name} < '10000-01-01' OR NOT isfinite({name}))"
+            return [is_ordinary, f"left(min({name})::text, 4)", f"left(max({name})::text, 4)"]
     return []
 
 
 def _profile(type_: Type, answers: list[str | None]) -> Profile:
     if type_.kind not in (Kind.INTEGER, Kind.NUMERIC):
-        return _as_text(type_) if answers == ["false"] else Profile(Form(type_))
+        years = _years(range(0), set(filter(None, answers[1:]))) if type_.kind in TIMES else None
+        return _as_text(type_) if answers[:1] == ["false"] else Profile(Form(type_, years=years))
     scales = {int(answer) for answer in answers[2:] if answer} or {type_.declared_scale}
     return _number_profile(type_, [Decimal(answer or 0) for answer in answers[:2]], scales)
 
@@ -96,6 +98,15 @@ def _number_profile(type_: Type, numbers: list[Decimal], scales: set[int]) -> Pr
         return _as_text(type_)
     numerator, denominator = largest.as_integer_ratio()
     return Profile(Form(type_, scale=scale, bound=numerator * 10**scale // denominator), len(scales) > 1)
+
+
+def _years(known: range | None, texts: set[str]) -> range | None:
+    """With a year to spare, so that New Year does not surprise it. None if a value is infinite."""
+    if known is None or not all(map(str.isdigit, texts)):
+        return None
+    new = [year for year in map(int, texts) if year not in known]
+    years = [*new, *(year + 1 for year in new), *known[:1], *known[-1:]]
+    return range(min(years), max(years) + 1) if new else known
 
 
 def _least_float(type_: Type) -> float:

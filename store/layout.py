@@ -7,15 +7,18 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from rewriter.lower import Lowering
-from rewriter.needs import Answers
-from rewriter.scalars import BOOLEAN, SCALE, Form, Scalar, Stored
+from rewriter.grouping_sets import rollup_queries, whole_cache
+from rewriter.inputs import Input, nest
+from rewriter.needs import Answers, ZoneWanted
+from rewriter.scalars import BOOLEAN, SCALE, EngineQuery, Form, Measure, Scalar, Stored, terms_of
 from rewriter.tree import Ref, refs
-from rewriter.wide_table import Census, Shape, WideTable
+from rewriter.wide_table import Census, Role, Rollup, Shape, WideTable, measure_identity
 from store.blueprint import Blueprint
 from store.dialect import CAPABILITIES
 from store.dictionary import Coded, Dictionary
 from store.mirror import Mirror
+
+ROLLUP_ALIAS = "rollup"
 
 
 class Part(Enum):
@@ -38,13 +41,13 @@ class _Columns:
     stored: dict[Ref, Stored] = field(default_factory=dict)
     flags: dict[int, Stored] = field(default_factory=dict)
 
-    def add(self, label: str, output: Output, form: Form) -> Stored:
+    def add(self, label: str, output: Output, form: Form, distinct: int) -> Stored:
         """Under a name that is readable in EXPLAIN CACHE and safe in the engine."""
         name = re.sub(r"[^a-z0-9]+", "_", label.lower())
         while name in self.outputs:
             name += "_"
         self.outputs[name] = output
-        return Stored(name, form)
+        return Stored(name, form, distinct=distinct)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +56,11 @@ class Layout:
     table: str  # In the engine. Its dictionaries and scratch tables are named after it.
     blueprint: Blueprint
     mirrors: Mapping[int, Mirror]  # By OID.
-    answers: Answers  # The constants in the cache's filter.
+    answers: Answers  # The constants and time zones in its definition.
     dictionaries: Mapping[Ref, Dictionary] = field(default_factory=dict)
     census: tuple[Census, ...] = ()
     rows: int = 0  # Roughly.
+    rollup_rows: tuple[int, ...] = ()  # Likewise.
 
     @property
     def shape(self) -> Shape:
@@ -74,12 +78,28 @@ class Layout:
 
     @cached_property
     def wide(self) -> WideTable:
-        return replace(self._unfiltered, filter=tuple(filter(None, self.conditions)))
+        terms = tuple(terms_of(filter(None, self.conditions)))
+        rollups = tuple(self._rollup(number, query) for number, query in enumerate(self.rollup_queries))
+        dimensions = tuple(self._dimension(each) for each in self.mirrors.values() if each is not self.mirror(0))
+        return replace(self._unfiltered, filter=terms, rollups=rollups, dimensions=dimensions)
+
+    @cached_property
+    def tables(self) -> frozenset[str]:
+        """Those that a plan may name."""
+        return frozenset(each.table for each in (self.wide, *self.wide.dimensions))
+
+    @cached_property
+    def source_input(self) -> Input:
+        return whole_cache(self._unfiltered, self.answers, CAPABILITIES)
+
+    @cached_property
+    def rollup_queries(self) -> tuple[EngineQuery, ...]:
+        return rollup_queries(self._unfiltered, self.source_input)
 
     @cached_property
     def conditions(self) -> tuple[Scalar | None, ...]:
         """Those of the cache's filter, where the engine can evaluate them."""
-        return tuple(map(Lowering(self._unfiltered.value, self.answers, CAPABILITIES).lower, self.shape.conditions))
+        return tuple(map(self.source_input.lowering.lower, self.shape.conditions))
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -89,6 +109,21 @@ class Layout:
             for condition, term in zip(self.shape.conditions, self.conditions, strict=True)
             if term is None
         )
+
+    def zone_wanted(self) -> ZoneWanted | None:
+        """A time zone that its definition reads, and that it has not been given."""
+        census = tuple(Census() for _ in self.shape.roles)
+        source = whole_cache(
+            replace(self._unfiltered, census=census), replace(self.answers, can_ask=True), CAPABILITIES
+        )
+        grouping = self.shape.grouping
+        for expr in (*self.shape.conditions, *((*grouping.keys, *grouping.aggregates) if grouping else ())):
+            try:
+                source.operands(expr)
+            except ZoneWanted as wanted:
+                if all(known.name != wanted.name for known in self.answers.zones):
+                    return wanted
+        return None
 
     def mirror(self, role: int) -> Mirror:
         return self.mirrors[self.shape.roles[role].table.oid]
@@ -105,11 +140,32 @@ class Layout:
     @cached_property
     def _unfiltered(self) -> WideTable:
         stored, flags = self._columns.stored, self._columns.flags
-        distinct = {each.name: self.mirror(column.relation).distinct[column.name] for column, each in stored.items()}
         catalog = self.blueprint.catalog
-        return WideTable(
-            self.name, self.table, self.shape, catalog, stored, flags, (), self.census, distinct, self.rows
-        )
+        return WideTable(self.name, self.table, self.shape, catalog, stored, flags, (), self.census, self.rows)
+
+    def _rollup(self, number: int, query: EngineQuery) -> Rollup:
+        plain = [
+            replace(each, form=replace(each.form, shown_scale=None)) if each.form.shown_scale else each
+            for each in query.outputs
+        ]
+        keys, measures = {}, {}
+        for output, column in zip(query.outputs, nest(ROLLUP_ALIAS, query, plain)[1], strict=True):
+            if isinstance(output, Measure):
+                measures[measure_identity(output.op, output.args, terms_of(filter(None, [output.filter])))] = column
+            else:
+                keys[output] = column
+        rows = self.rollup_rows[number] if number < len(self.rollup_rows) else self.rows
+        return Rollup(f"{self.table}_rollup{number}", keys, measures, rows)
+
+    def _dimension(self, mirror: Mirror) -> WideTable:
+        table = mirror.table
+        stored = {
+            Ref(0, column.name, column.type): replace(mirror.stored[column.name], distinct=mirror.distinct[column.name])
+            for column in mirror.columns
+        }
+        shape = Shape((Role(table.name, table),), tuple(stored))
+        rows = max([0, *mirror.distinct.values(), int(table.rows)])
+        return WideTable(self.name, mirror.name, shape, self.blueprint.catalog, stored, {}, (), (Census(),), rows)
 
     @cached_property
     def _columns(self) -> _Columns:
@@ -118,24 +174,25 @@ class Layout:
         for column in self.shape.columns:
             label, form = self.shape.describe(column), self.source(column).form
             output = Output(self.column_sql(column), column.relation, column.name)
+            distinct = self.mirror(column.relation).distinct[column.name]
             if form.shown_scale:
                 scale = columns.add(
-                    f"{label}_scale", output._replace(sql=f"{output.sql}_scale", part=Part.SCALE), SCALE
+                    f"{label}_scale", output._replace(sql=f"{output.sql}_scale", part=Part.SCALE), SCALE, 1
                 )
                 form = replace(form, shown_scale=scale)
             if dictionary := self.dictionaries.get(column):
                 code = dictionary.code_sql(output.sql, is_joined_on=column in joined_on)
-                name = columns.add(label, output._replace(sql=code), form).name
-                columns.stored[column] = Coded(name, form, dictionary)
+                name = columns.add(label, output._replace(sql=code), form, distinct).name
+                columns.stored[column] = Coded(name, form, dictionary, distinct=len(dictionary.values))
             else:
-                columns.stored[column] = columns.add(label, output, form)
+                columns.stored[column] = columns.add(label, output, form, distinct)
         for index, role in enumerate(self.shape.roles):
             if not role.required:
                 columns.flags[index] = columns.add(
-                    f"{role.name}_matched", Output(self.matched_sql(index), index), BOOLEAN
+                    f"{role.name}_matched", Output(self.matched_sql(index), index), BOOLEAN, 1
                 )
         held = {output.sql for output in columns.outputs.values()}
         for name in self.mirror(0).identity or ["present"] * (not held):
             if f"r0.{name}" not in held:
-                columns.add("row", Output(f"r0.{name}", 0), BOOLEAN)
+                columns.add("row", Output(f"r0.{name}", 0), BOOLEAN, self.rows)
         return columns

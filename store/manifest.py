@@ -13,10 +13,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from catalog.definitions import Definition
 from catalog.sources import Sources
-from rewriter.needs import Answers, Constant
+from catalog.types import Type
+from rewriter.moments import Steps, Zone
+from rewriter.needs import Answers, Constant, ZoneWanted
 from rewriter.scalars import Form
 from rewriter.wide_table import Census
-from store.blueprint import Blueprint, filter_constants
+from store.blueprint import Blueprint, constants_of
 from store.copy import Copy
 from store.derive import dictionary_name
 from store.dictionary import Dictionary
@@ -27,7 +29,7 @@ from store.mirror import Mirror
 from store.replication.feed import Bookmark
 from store.snapshot import Snapshot
 
-FORMAT = 1  # Of these records, and of the tables that they describe.
+FORMAT = 2  # Of these records, and of the tables that they describe.
 BOOKMARK = "bookmark"
 
 
@@ -42,6 +44,10 @@ class _Column:
     bound: int
     scale_varies: bool
     distinct: int
+    years: tuple[int, int] | None
+
+    def form(self, type_: Type) -> Form:
+        return Form(type_, self.as_text, self.scale, self.bound, years=range(*self.years) if self.years else None)
 
 
 class _BookmarkRecord(_Record):
@@ -61,6 +67,8 @@ class Manifest(_Record):
     sources: Sources
     mirrors: dict[int, tuple[str, dict[str, _Column]]]
     constants: list[Constant]
+    zones: list[tuple[str | None, int, int, Steps | None]]  # With the years that each covers.
+    groups: tuple[int, ...]
     cluster_by: list[int]  # These two are positions among the shape's columns.
     coded: list[int]
     census: tuple[Census, ...]
@@ -79,20 +87,27 @@ class Manifest(_Record):
             name, held = self.mirrors[table.oid]
             blank = Mirror.blank(name, table, blueprint.columns(table), self.sources[table.oid])
             profiles = {
-                column.name: Profile(Form(column.type, each.as_text, each.scale, each.bound), each.scale_varies)
+                column.name: Profile(each.form(column.type), each.scale_varies)
                 for column, each in zip(blank.columns, held.values(), strict=True)
             }
             distinct = {name: each.distinct for name, each in held.items()}
             mirrors[table.oid] = replace(blank, profiles=profiles, distinct=distinct)
-        answers = Answers(dict(zip(filter_constants(shape), self.constants, strict=True)))
+        zones = {
+            ZoneWanted(name, range(start, stop)): Zone(range(start, stop), steps) if steps else None
+            for name, start, stop, steps in self.zones
+        }
+        constants = dict(zip(constants_of(shape), self.constants, strict=True))
+        answers = Answers(constants, user_routines=blueprint.user_routines, zones=zones)
         layout = Layout(self.definition.name, self.table, replace(blueprint, shape=shape), mirrors, answers)
         dictionaries = {}
         for column in map(columns.__getitem__, self.coded):
             type_name = dictionary_name(layout, column)
             ((values,),) = session.execute(f"SELECT enum_range(NULL::{type_name})").fetchall()
             dictionaries[column] = Dictionary(type_name, tuple(values))
-        layout = replace(layout, dictionaries=dictionaries, census=self.census, rows=self.rows)
-        return Copy(layout, Snapshot(self.snapshot, 0), self.built_at, self.rows, self.version, self.unsorted)
+        layout = replace(layout, dictionaries=dictionaries, census=self.census, rows=self.rows, rollup_rows=self.groups)
+        return Copy(
+            layout, Snapshot(self.snapshot, 0), self.built_at, self.rows, self.version, self.unsorted, self.groups
+        )
 
 
 def save_manifest(session: Session, definition: Definition, copy: Copy, sources: Sources) -> None:
@@ -109,6 +124,10 @@ def save_manifest(session: Session, definition: Definition, copy: Copy, sources:
         sources=sources,
         mirrors={oid: (mirror.name, _columns(mirror)) for oid, mirror in layout.mirrors.items()},
         constants=list(layout.answers.constants.values()),
+        zones=[
+            (w.name, w.years.start, w.years.stop, z.to_local if z else None) for w, z in layout.answers.zones.items()
+        ],
+        groups=copy.groups,
         cluster_by=list(map(position, layout.shape.cluster_by)),
         coded=list(map(position, layout.dictionaries)),
         census=layout.census,
@@ -138,15 +157,20 @@ def _put(session: Session, name: str, record: _Record) -> None:
 
 def _columns(mirror: Mirror) -> dict[str, _Column]:
     return {
-        name: _Column(form.as_text, form.scale, form.bound, scale_varies, mirror.distinct[name])
+        name: _Column(form.as_text, form.scale, form.bound, scale_varies, mirror.distinct[name], _ends(form.years))
         for name, (form, scale_varies) in mirror.profiles.items()
     }
+
+
+def _ends(years: range | None) -> tuple[int, int] | None:
+    return None if years is None else (years.start, years.stop)
 
 
 @lru_cache(64)
 def _digest(blueprint: Blueprint) -> str:
     shape = blueprint.shape
-    described = _canonical((blueprint.catalog, shape.roles, shape.columns, shape.conditions))
+    described = _canonical((blueprint.catalog, shape.roles, shape.columns, shape.conditions, shape.grouping))
+    described += _canonical(blueprint.user_routines)
     return hashlib.sha256(described.encode()).hexdigest()
 
 

@@ -86,3 +86,8 @@ def field_name(column: Column) -> str:
 
 def select_list(expressions: Mapping[str, str]) -> str:
     return ", ".join(f'{sql} AS "{name}"' for name, sql in expressions.items())
+
+
+def same_row(table: str, keys: str, names: Mapping[str, str]) -> str:
+    """`names` gives the table's name for each column of `keys` that identifies a row."""
+    return " AND ".join(f'{table}."{name}" = {keys}.{key}' for key, name in names.items())

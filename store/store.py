@@ -16,6 +16,7 @@ from store.builder import Builder
 from store.cache import Cache
 from store.copy import Copy
 from store.engine import Engine, EngineError
+from store.exports import Exports
 from store.freshness import Freshness, Views
 from store.manifest import save_bookmark
 from store.replication.feed import Bookmark, Feed
@@ -27,6 +28,7 @@ from store.warm_start import restore_followers
 
 log = logging.getLogger(__name__)
 
+_VIEW_NAMES_SECONDS = 1
 _COURTESY_SECONDS = 3  # For what is better done before a command or the proxy ends, but need not be.
 
 
@@ -39,11 +41,13 @@ class Store:
         self._feed = Feed(upstream, options, directory.path, self._save_bookmark)
         self._builder = Builder(upstream, engine, self._feed, self._copies)
         self.freshness = Freshness(self._feed, engine)
+        self.exports = Exports(engine, directory.path, self.caches)
         engine.on_data_lost = self._on_data_lost
         self._restored = asyncio.Event()  # Until then, nothing may be built or swept.
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._mentions: dict[str, re.Pattern[bytes]] = {}
+        self._view_names: dict[int, list[str]] = {}  # By fact. They only say which statements to look at.
         self._other_tables: tuple[Snapshot | None, dict[int, Table]] = None, {}
 
     def start(self, definitions: Iterable[Definition]) -> None:
@@ -51,6 +55,8 @@ class Store:
         for definition in definitions:
             self._adopt(self._new_cache(definition))
         self._spawn(self._restore())
+        self._spawn(self._watch_views())
+        self._spawn(self.exports.run())
         self._spawn(self.upstream.yield_to_shutdown())
 
     async def close(self) -> None:
@@ -82,6 +88,7 @@ class Store:
             return copy
         except BaseException:
             cache.install(None)
+            self._spawn(self.exports.delete(name))
             raise
         finally:
             del self.creating[name]
@@ -103,6 +110,7 @@ class Store:
         self._keepers.pop(name).cancel()
         cache.install(None)
         self._on_change()
+        await self.exports.delete(name)
         if self._restored.is_set():
             await self._courteously(self._feed.tidy())
 
@@ -118,12 +126,19 @@ class Store:
         followers = (cache.follower for cache in self.caches.values() if cache.follower and cache.copy)
         await asyncio.gather(*(self._courteously(follower.catch_up()) for follower in followers))
 
+    async def read_view_names(self) -> None:
+        facts = {copy.wide.shape.roles[0].table.oid for copy in self._copies()}
+        with suppress(PgError):
+            if facts and (names := await self.upstream.view_names(facts)) != self._view_names:
+                self._view_names = names
+                self._note_mentions()
+
     def count_hit(self, name: str) -> None:
         if cache := self.caches.get(name):
             cache.hits += 1
 
     def mentioned_in(self, sql: bytes) -> list[Cache]:
-        """The caches whose fact table's name occurs in the text. Cheap: every statement goes through it."""
+        """The caches whose fact, or a view of it, is named in the text. Cheap: every statement goes through it."""
         lowered = sql.lower()
         return [self.caches[name] for name, pattern in self._mentions.items() if pattern.search(lowered)]
 
@@ -142,7 +157,17 @@ class Store:
         copy = await cache.refresh(report)
         if cache.follower:
             await self._courteously(self._feed.attend())  # From here on, a restart can be warm.
+        await self.read_view_names()
+        try:
+            await self.exports.write(cache)
+        except EngineError as error:
+            raise PgError(SqlState.IO_ERROR, "could not write the Parquet file", detail=str(error)) from error
         return copy
+
+    async def _watch_views(self) -> None:
+        while True:
+            await asyncio.sleep(_VIEW_NAMES_SECONDS)
+            await self.read_view_names()
 
     async def _restore(self) -> None:
         try:
@@ -205,9 +230,12 @@ class Store:
             cache.lose_copy("the engine failed and lost its data")
 
     def _on_change(self) -> None:
-        self._mentions = {name: _mention_pattern(cache) for name, cache in self.caches.items()}
+        self._note_mentions()
         if self._restored.is_set():
             self._spawn(self._sweep())
+
+    def _note_mentions(self) -> None:
+        self._mentions = {name: _mention_pattern(cache, self._view_names) for name, cache in self.caches.items()}
 
     async def _sweep(self) -> None:
         try:
@@ -222,9 +250,10 @@ class Store:
         return task
 
 
-def _mention_pattern(cache: Cache) -> re.Pattern[bytes]:
+def _mention_pattern(cache: Cache, view_names: dict[int, list[str]]) -> re.Pattern[bytes]:
     if cache.copy:
-        names = [cache.copy.wide.shape.roles[0].table.name.replace('"', '""')]
+        fact = cache.copy.wide.shape.roles[0].table
+        names = [name.replace('"', '""') for name in (fact.name, *view_names.get(fact.oid, ()))]
     else:  # Until it is built, any of its tables may turn out to be the fact.
         try:
             names = [name[1:-1].rpartition('"."')[2] for name in parse_definition(cache.definition).relations]

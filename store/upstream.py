@@ -10,6 +10,7 @@ import asyncpg
 from catalog.introspect import Connection, Names, read_routines, read_tables
 from catalog.routines import Routine
 from catalog.tables import Table
+from catalog.views import read_view_names
 from pgwire.errors import PgError, SqlState
 
 _OLDEST_SERVER = 14
@@ -114,6 +115,10 @@ class Upstream:
     async def routines(self, schemas: Names, functions: Names, operators: Names, cast_types: Names) -> list[Routine]:
         async with self._sentinel.held() as connection:
             return await read_routines(connection, schemas, functions, operators, cast_types)
+
+    async def view_names(self, tables: Iterable[int]) -> dict[int, list[str]]:
+        async with self._sentinel.held() as connection:
+            return await read_view_names(connection, tables)
 
     async def connect(self, settings: Mapping[str, str]) -> Connection:
         return await asyncpg.connect(self.url, server_settings={**self.settings, **settings}, timeout=10)

@@ -1,12 +1,15 @@
-"""One statement's view of one cache."""
+"""One statement's view of its caches."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
-from rewriter.scalars import EngineQuery, Stored
+from rewriter.rollups import rolled_up
+from rewriter.scalars import EngineQuery
+from rewriter.wide_table import WideTable
 from store.copy import Copy
-from store.engine import Columns, Engine, EngineError, Job
+from store.engine import Columns, Engine, EngineError, Job, Rows
 from store.snapshot import Snapshot
 from store.upkeep.delta import Delta, Unmerged
 from store.upkeep.fold import Fold
@@ -25,16 +28,19 @@ class Overtaken(Exception):
 class Fetch:
     """An engine query under way, and the partial rows to add to its own."""
 
-    copy: Copy
+    copies: Sequence[Copy]
+    query: EngineQuery  # As it is run.
     job: Job[Columns]
+    is_folded: bool = False
     extra: list[tuple[str | None, ...]] = field(default_factory=list)
 
     async def result(self) -> Columns:
         try:
             columns = await self.job.result()
         except EngineError as error:
-            if self.copy.is_overtaken(error):
-                raise Overtaken(self.copy) from error
+            for copy in self.copies:
+                if copy.is_overtaken(error):
+                    raise Overtaken(copy) from error
             raise
         return [a + b for a, b in zip(columns, zip(*self.extra, strict=True), strict=True)] if self.extra else columns
 
@@ -49,36 +55,70 @@ class View:
     latest: Callable[[], Copy | None]  # The cache's copy by now.
     delta: Delta | None = None
 
+    def is_read_by(self, query: EngineQuery) -> bool:
+        return not query.tables.isdisjoint(self.copy.layout.tables)
+
     async def fold(self, query: EngineQuery) -> Fold | None:
+        """Only a wide table's changes can be folded in. A mirror's must be merged."""
+        layout = self.copy.layout
+        if self.delta is None:
+            return None
         try:
-            added, removed = await self.delta.rows(self.snapshot) if self.delta else ([], [])
+            added, removed = await self.delta.rows(self.snapshot)
+            if query.tables & layout.tables != {layout.table} and await self.delta.moves_dimensions(self.snapshot):
+                raise Unmerged
         except Unmerged:
             if (latest := self.latest()) and latest.version != self.copy.version:
                 raise Overtaken(self.copy) from None
             raise
-        return Fold(self.copy.layout, query, added, removed) if added or removed else None
+        return Fold(layout, query, added, removed) if (added or removed) and layout.table in query.tables else None
 
-    async def fetch(self, query: EngineQuery, max_rows: int, started: Job[Columns] | None = None) -> Fetch:
-        """`started` is this very query, begun early on this copy. It is used if no row that it reads is gone."""
-        began, fold = time.thread_time(), await self.fold(query)
-        rows = fold.stored_rows() if fold else None
-        if started and rows:
-            started.stop()
-        job = started if started and not rows else self.engine.fetch(query, max_rows, self.copy.guard, rows)
+    async def distinct_values(self, domain: EngineQuery) -> tuple[str | None, ...]:
+        """Of visible rows only, as the client's session is shown them."""
+        fold, known = await self.fold(domain), self.copy.distinct_values
+        if fold and fold.removed:
+            return tuple(dict.fromkeys((await (await fetch([self], domain, _MAX_DISTINCT_VALUES)).result())[0]))
+        if domain not in known:
+            known[domain] = await start(self.engine, self.copy, domain, _MAX_DISTINCT_VALUES).result()
+        return tuple(dict.fromkeys([*known[domain][0], *(text for (text,) in (fold.partial_rows() if fold else ()))]))
+
+
+def start(engine: Engine, copy: Copy, query: EngineQuery, max_rows: int) -> Fetch:
+    """On the copy as it is stored."""
+    run = _rolled_up(query, (copy.wide,))
+    return Fetch([copy], run, engine.fetch(run, max_rows, copy.guard))
+
+
+async def fetch(views: Iterable[View], query: EngineQuery, max_rows: int, started: Fetch | None = None) -> Fetch:
+    """`started` is this very query, begun early on its one copy. It is used if the stored rows will do."""
+    views, began = [view for view in views if view.is_read_by(query)], time.thread_time()
+    folds = [(view, fold) for view in views if (fold := await view.fold(query))]
+    try:
+        rows = {fold.layout.table: each for _, fold in folds if (each := fold.rows_to_read())}
+        fetching = started if started and not rows else _start_on(views, query, max_rows, rows)
         try:
-            return Fetch(self.copy, job, fold.partial_rows() if fold else [])
+            fetching.is_folded = bool(folds)
+            fetching.extra = folds[0][1].partial_rows() if folds and query.is_additive else []
         except BaseException:
-            job.stop()
+            fetching.job.stop()
             raise
-        finally:
-            if self.delta and fold:
-                self.delta.charge(time.thread_time() - began)
+    finally:
+        for view, _ in folds:
+            if view.delta:
+                view.delta.charge(time.thread_time() - began)
+    if started and started is not fetching:
+        started.job.stop()
+    return fetching
 
-    async def distinct_values(self, column: Stored) -> tuple[str | None, ...]:
-        """They may include those of rows that the latest commits have deleted."""
-        query, known = EngineQuery(self.copy.layout.table, (column,)), self.copy.distinct_values
-        if query not in known:
-            job = self.engine.fetch(query, _MAX_DISTINCT_VALUES, self.copy.guard)
-            known[query] = await Fetch(self.copy, job).result()
-        fold = await self.fold(query)
-        return tuple(dict.fromkeys([*known[query][0], *(text for (text,) in (fold.partial_rows() if fold else ()))]))
+
+def _start_on(views: Sequence[View], query: EngineQuery, max_rows: int, rows: dict[str, Rows]) -> Fetch:
+    """A roll-up has the stored rows, so it serves only where those are read as they are."""
+    copies = [view.copy for view in views]
+    run = _rolled_up(query, tuple(copy.wide for copy in copies if copy.layout.table not in rows))
+    guard = " AND ".join(filter(None, (copy.guard for copy in copies)))
+    return Fetch(copies, run, views[0].engine.fetch(run, max_rows, guard or None, rows))
+
+
+@lru_cache(256)
+def _rolled_up(query: EngineQuery, caches: tuple[WideTable, ...]) -> EngineQuery:
+    return rolled_up(query, caches)

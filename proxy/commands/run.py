@@ -11,7 +11,7 @@ from pgwire.backend import FAILED
 from pgwire.batch import Batch
 from pgwire.errors import PgError, SqlState, notice
 from pgwire.frontend import Bind
-from proxy.commands.status import built_notice, describe
+from proxy.commands.status import built_notice, describe, file_notice
 from proxy.commands.syntax import Command, Verb
 from proxy.commands.tables import Result
 from proxy.relay import Relay
@@ -78,9 +78,13 @@ class CommandRunner:
     async def _administer(self, command: Command, caller: _Caller) -> Result:
         store, name, tag = self._store, command.name, f"{command.verb.name} CACHE"
         if command.verb is Verb.SHOW_CACHES:
-            await store.catch_up()
+            await asyncio.gather(store.catch_up(), store.read_view_names())
             caches = sorted((store.caches | store.creating).items())
-            return Result("SHOW", [describe(cache, caller.snapshot) for _, cache in caches])
+            return Result("SHOW", [describe(cache, caller.snapshot, store.exports.file_of(n)) for n, cache in caches])
+        if command.verb is Verb.SHOW_MISSES:
+            misses = self._accelerator.misses.ranked()
+            rows = [(round(m.seconds * 1000), m.calls, m.reason, m.statement, m.detail, m.hint) for m in misses]
+            return Result("SHOW", rows)
         if command.tolerant and (name in store.caches) == (command.verb is Verb.CREATE):
             self._relay.tell(
                 notice(f'cache "{name}" {"already exists" if name in store.caches else "does not exist"}, skipping')
@@ -111,6 +115,8 @@ class CommandRunner:
                 copy = await store.refresh(command.name, tell)
         for note in copy.layout.notes:
             tell(notice("the cache differs from its definition", detail=note))
+        if definition.using:
+            tell(file_notice(copy, store.exports.file_of(definition.name)))
         tell(built_notice(definition, copy))
 
     async def _authorised_caller(self) -> _Caller:

@@ -1,10 +1,13 @@
 """What users are told about a cache: when it is built, and in SHOW CACHES."""
 
+from pathlib import Path
+
 from catalog.definitions import Definition, Refresh
 from pgwire.errors import PgError, notice
 from proxy.commands.tables import Cell
 from store.cache import Cache, State
 from store.copy import Copy
+from store.parquet import left_out
 from store.snapshot import Snapshot
 
 _DETAILS = {
@@ -17,7 +20,7 @@ _MEANWHILE = "Once its tables are written, it serves only within pgwide.max_stal
 
 def built_notice(definition: Definition, copy: Copy) -> PgError:
     """Says which policy the cache has, and how to get the better one."""
-    message = f'cache "{definition.name}" is built, with {copy.rows:,} rows'
+    message = f'cache "{definition.name}" is built, with {copy.defined_rows:,} rows'
     if obstacle := copy.obstacle:
         detail = f"REFRESH ON DEMAND, as it cannot follow commits: {obstacle.detail} {_MEANWHILE}, until REFRESH CACHE."
         return notice(message, detail=detail, hint=f"For REFRESH ON COMMIT: {obstacle.hint}")
@@ -28,7 +31,15 @@ def built_notice(definition: Definition, copy: Copy) -> PgError:
     return notice(message, detail=detail, hint="With REFRESH ON COMMIT it would always be current.")
 
 
-def describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
+def file_notice(copy: Copy, file: Path) -> PgError:
+    lacking = ", ".join(left_out(copy.layout))
+    detail = (
+        f"Only PostgreSQL can compute {lacking}. A key or a column is written as its operands." if lacking else None
+    )
+    return notice(f"its Parquet file is {file}", detail=detail)
+
+
+def describe(cache: Cache, snapshot: Snapshot, file: Path) -> tuple[Cell, ...]:
     definition, state, copy = cache.definition, cache.state(snapshot), cache.copy
     if state is State.VALIDATING:
         cache.ask_for_check()
@@ -40,10 +51,14 @@ def describe(cache: Cache, snapshot: Snapshot) -> tuple[Cell, ...]:
         details.append(_sentences(cache.obstacle))
     details += copy.layout.notes
     shape = copy.wide.shape
+    if shape.grouping:
+        details.append(f"It rolls up {copy.rows:,} rows in {len(shape.grouping.sets)} grouping set(s).")
+    if definition.using:
+        details.append(f"Its Parquet file is {file}.")
     return (
         definition.name,
         state,
-        copy.rows,
+        copy.defined_rows,
         cache.hits,
         shape.roles[0].table.name,
         ", ".join(role.name for role in shape.roles),

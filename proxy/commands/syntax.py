@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from typing import Literal
 
 import postgast
 from postgast import pg_query_pb2 as pg
@@ -18,14 +19,15 @@ class Verb(Enum):
     """Each with its syntax and its purpose, for SHOW CACHE HELP and for hints."""
 
     CREATE = (
-        "CREATE CACHE [IF NOT EXISTS] name [CLUSTER BY (column, ...)] "
+        "CREATE CACHE [IF NOT EXISTS] name [USING parquet] [CLUSTER BY (column, ...)] "
         "[REFRESH {ON COMMIT | ON DEMAND | EVERY 'interval'}] {FOR TABLE fact | AS select}",
-        "Build a wide table: of a fact and all that its foreign keys reach, or of a select's joins.",
+        "Cache a fact and all that its foreign keys reach, or a select's joins and aggregates.",
     )
     DROP = ("DROP CACHE [IF EXISTS] name", "Remove a cache.")
     REFRESH = ("REFRESH CACHE name", "Build a cache again, beside its old copy.")
     ALTER = ("ALTER CACHE name {ENABLE | DISABLE} REWRITE", "Start or stop answering from a cache.")
     SHOW_CACHES = ("SHOW CACHES", "List the caches and their states.")
+    SHOW_MISSES = ("SHOW CACHE MISSES", "Rank the selects that went to PostgreSQL by the time that they took.")
     SHOW_HELP = ("SHOW CACHE HELP", "Show this list.")
     EXPLAIN = ("EXPLAIN CACHE select", "Show how a cache would answer, or why none would.")
     SHOW_ROUTE = ("SHOW pgwide.last_route", "Show where the previous statement was answered.")
@@ -142,6 +144,8 @@ class _Parser:
         if self._accept("show", "caches"):
             return Command(Verb.SHOW_CACHES)
         if self._accept("show", "cache"):
+            if self._accept("misses"):
+                return Command(Verb.SHOW_MISSES)
             self._expect("help")
             return Command(Verb.SHOW_HELP)
         position = self._position()
@@ -159,14 +163,15 @@ class _Parser:
         name = self._name()
         cluster_by: list[tuple[str, ...]] = []
         refresh, every = None, None
+        using: Literal["parquet"] | None = None
         while self._peek() not in ("as", "for"):
             if not cluster_by and self._accept("cluster", "by"):
                 self._expect("(")
                 while not cluster_by or self._accept(","):
                     cluster_by.append(self._path())
                 self._expect(")")
-            elif self._peek() == "using":
-                raise self._unsupported("USING", "Caches are stored in DuckDB.")
+            elif not using and self._accept("using"):
+                using = self._format()
             elif not refresh and self._accept("refresh"):
                 refresh, every = self._policy()
             else:
@@ -178,9 +183,18 @@ class _Parser:
             self._expect("for", "table")
             offset, fact = self._position() - 1 - len("TABLE "), dotted(self._path())
         definition = Definition(
-            name=name, select=select, fact=fact, cluster_by=tuple(cluster_by), refresh=refresh, every=every
+            name=name, select=select, fact=fact, using=using, cluster_by=tuple(cluster_by), refresh=refresh, every=every
         )
         return Command(Verb.CREATE, name, tolerant, definition=definition, offset=offset)
+
+    def _format(self) -> Literal["parquet"]:
+        position = self._position()
+        if (name := self._identifier(reserved_too=False)) != "parquet":
+            hint = "Write USING parquet, or leave the clause out."
+            raise PgError(
+                SqlState.FEATURE_NOT_SUPPORTED, f'format "{name}" is not supported', hint=hint, position=position
+            )
+        return "parquet"
 
     def _policy(self) -> tuple[Refresh, str | None]:
         if self._accept("on", "commit"):
@@ -265,12 +279,3 @@ class _Parser:
         where = f'at or near "{self._text(self._at, self._at + 1)}"' if self._peek() else "at end of input"
         hint = f"The syntax is {self._verb.value[0]}." if self._verb else "SHOW CACHE HELP lists the commands."
         return PgError(SqlState.SYNTAX_ERROR, f"syntax error {where}", hint=hint, position=self._position())
-
-    def _unsupported(self, what: str, detail: str) -> PgError:
-        return PgError(
-            SqlState.FEATURE_NOT_SUPPORTED,
-            f"{what} is not supported",
-            detail=detail,
-            hint="Leave the clause out.",
-            position=self._position(),
-        )

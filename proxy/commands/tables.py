@@ -24,13 +24,14 @@ _COLUMNS = {
         "refresh",
         "detail",
     ),
+    Verb.SHOW_MISSES: ("total_ms", "calls", "reason", "statement", "detail", "hint"),
     Verb.SHOW_HELP: ("command", "description"),
     Verb.EXPLAIN: ("step", "detail"),
     Verb.SHOW_ROUTE: ("pgwide.last_route",),
     Verb.SHOW_MODE: ("pgwide.mode",),
     Verb.SHOW_STALENESS: ("pgwide.max_staleness",),
 }
-_COUNTS = ("rows", "hits")
+_COUNTS = ("rows", "hits", "total_ms", "calls")
 
 
 def fields_of(verb: Verb) -> list[Field]:

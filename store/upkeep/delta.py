@@ -107,6 +107,10 @@ class Delta:
         added = [each.parts for each in self._versions if each.made_by in seen and each.ended_by not in seen]
         return added, [each.parts for each in self._versions if each.made_by is None and each.ended_by in seen]
 
+    async def moves_dimensions(self, snapshot: Snapshot) -> bool:
+        """Whether the dimensions' mirrors may differ from what this snapshot has. Raises Unmerged."""
+        return any(each.xid in self._moves_dimensions for each in self.backlog[: await self.reach(snapshot)])
+
     async def _take_all(self) -> None:
         try:
             arrived = time.monotonic()
@@ -234,7 +238,7 @@ class Delta:
         joined: list[Parts] = []
         for count, (parts, values) in enumerate(zip(rows, wanted, strict=True), 1):
             if matches := table.matching(index, key := index.key(values)):
-                if len(matches) > 1 and not census.repeated and role.table.is_unique(set(own)):
+                if len(matches) > 1 and not census.repeated:
                     raise Unmerged
                 joined += [(*parts, match) for match in matches]
             elif all(parts[parent] for parent, _ in cells) and not (census.orphans if key else census.unmatched):

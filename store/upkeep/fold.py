@@ -1,7 +1,8 @@
 """Folding a delta into one engine query, writing nothing.
 
 The added rows are reduced here, and their partial rows appended: the finish aggregates them all again. The
-engine's own query changes only if it would have read a row that is gone.
+engine's own query changes only if it would have read a row that is gone. A query that is not additive must see
+all its rows at once, so the engine is given the added ones.
 """
 
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from functools import lru_cache
 
 import pyarrow
 
-from rewriter.scalars import EngineQuery
+from rewriter.scalars import EngineQuery, Stored
+from store.dialect import from_text, key_sql
+from store.dictionary import Coded
 from store.engine import Rows
 from store.layout import Layout, Part
-from store.mirror import select_list
+from store.mirror import same_row, select_list
 from store.upkeep.delta import Parts, Unmerged
 from store.upkeep.interpreter import Misfit, Program
 
@@ -27,31 +30,60 @@ class Fold:
     added: list[Parts]
     removed: list[Parts]
 
-    def stored_rows(self) -> Rows | None:
-        """What the engine must read, or None if its whole table will do."""
+    def rows_to_read(self) -> Rows | None:
+        """What the engine must read in place of the wide table, if that will not do."""
         try:
-            gone = [parts[0] for parts in _program(self.layout, self.query).passing(self.removed) if parts[0]]
+            if self.query.is_additive:
+                gone = _program(self.layout, self.query).passing(self.removed)
+                return self._without(gone) if gone else None
+            return self._with_added(self._without(self.removed))
         except Misfit as error:
             raise Unmerged from error
-        if not gone:
-            return None
-        layout, fact = self.layout, self.layout.mirror(0)
-        keys = fact.conversions(fact.key)
-        del keys["present"]
-        texts = {
-            fact.stored[name].name: pyarrow.array([row[at] for row in gone], pyarrow.string())
-            for at, name in enumerate(fact.stored)
-            if name in (fact.key or ())
-        }
-        same = " AND ".join(f'stored."{name}" = gone."gone {key}"' for key, name in layout.identity.items())
-        relation = f"(SELECT {select_list({f'gone {key}': keys[key] for key in layout.identity})} FROM batch) gone"
-        return Rows(f"{layout.table} stored ANTI JOIN {relation} ON {same}", {"batch": pyarrow.table(texts)})
 
     def partial_rows(self) -> list[tuple[str | None, ...]]:
         try:
             return _program(self.layout, self.query).run(self.added)
         except Misfit as error:
             raise Unmerged from error
+
+    def _without(self, gone: list[Parts]) -> Rows:
+        layout, fact = self.layout, self.layout.mirror(0)
+        if not gone:
+            return Rows(layout.table, {})
+        keys, batch = fact.conversions(fact.key), f"{layout.table}_gone"
+        texts = {
+            fact.stored[name].name: pyarrow.array([parts[0][at] for parts in gone if parts[0]], pyarrow.string())
+            for at, name in enumerate(fact.stored)
+            if name in (fact.key or ())
+        }
+        relation = f"(SELECT {select_list({key: keys[key] for key in layout.identity})} FROM {batch} batch) gone"
+        same = same_row("stored", "gone", layout.identity)
+        return Rows(
+            f"(SELECT stored.* FROM {layout.table} stored ANTI JOIN {relation} ON {same})",
+            {batch: pyarrow.table(texts)},
+        )
+
+    def _with_added(self, stored: Rows) -> Rows:
+        if not self.added:
+            return stored
+        layout, batch = self.layout, f"{self.layout.table}_added"
+        read = (part for query in self.query.queries() if query.table == layout.table for part in query.scalars())
+        columns = tuple(
+            {each.name: each for each in read if isinstance(each, Stored) and each.name in layout.outputs}.values()
+        )
+        rows = _program(layout, EngineQuery(layout.table, columns, grouped=False)).run(self.added)
+        texts = {"#": pyarrow.nulls(len(rows), pyarrow.string())}
+        converted = {"#": "TRUE"}
+        for column, cells in zip(columns, zip(*rows, strict=True), strict=True):
+            texts[column.name] = pyarrow.array(cells, pyarrow.string())
+            converted[column.name] = from_text(key_sql(column), column.form)
+            if isinstance(column, Coded):
+                if not column.dictionary.known.issuperset(set(cells) - {None}):
+                    raise Misfit
+                converted[column.name] = column.dictionary.code_sql(key_sql(column), is_joined_on=True)
+        kept = select_list({"#": "TRUE"} | {column.name: key_sql(column) for column in columns})
+        both = f"(SELECT {kept} FROM {stored.sql} UNION ALL SELECT {select_list(converted)} FROM {batch})"
+        return Rows(both, {**stored.inputs, batch: pyarrow.table(texts)})
 
 
 @lru_cache(256)

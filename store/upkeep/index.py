@@ -9,9 +9,8 @@ from pgwire.pgoutput import Cell
 from rewriter.render import quote_literal
 from rewriter.scalars import Stored
 from store.copy import Copy
-from store.derive import count
 from store.dialect import type_sql
-from store.engine import Engine, ResultTooLarge, Session, fetch_rows
+from store.engine import Engine, ResultTooLarge, Session, count, fetch_rows
 from store.mirror import Mirror
 from store.upkeep.changes import Row, picker
 

@@ -1,4 +1,4 @@
-"""Engine queries over a few rows of text, in Python. DuckDB would take longer to plan than this takes to run.
+"""Additive engine queries over a few rows of text, in Python. DuckDB would take longer to plan than this takes to run.
 
 Numbers and booleans become Python's own. Everything else stays text: in ISO style and UTC, even dates and
 timestamps sort as their text does, the infinite ones included.
@@ -8,13 +8,27 @@ import decimal
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import compress
 from typing import Any, Generic, TypeVar
 
 from catalog.types import FLOAT4, Kind
-from rewriter.scalars import COMPARE, EngineQuery, Form, Measure, OneOf, Op, Operation, Scalar, Stored, Value
+from rewriter import moments
+from rewriter.scalars import (
+    COMPARE,
+    EngineQuery,
+    Form,
+    Measure,
+    OneOf,
+    Op,
+    Operation,
+    Scalar,
+    Stored,
+    Value,
+    columns_of,
+)
 from store.dialect import moment_text
 from store.forms import Profile, widened
 
@@ -59,10 +73,10 @@ class Program(Generic[Row]):
 
     def _filter(self, term: Scalar) -> Callable[[list[Row]], list[Row]]:
         """A test of one column is evaluated once for each of its values."""
-        test, names = self._compile(term), _columns(term)
+        test, names = self._compile(term), columns_of(term)
         if len(names) != 1:
             return lambda rows: list(filter(test, rows))
-        text_of = self._column(names.pop())
+        text_of = self._column(names.pop().name)
 
         def keep(rows: list[Row]) -> list[Row]:
             texts = list(map(text_of, rows))
@@ -104,21 +118,21 @@ class Program(Generic[Row]):
                 return lambda row: value(row) in wanted
             case Operation(Op.IN, (subject, *items)):
                 return _membership(self._compile(subject), {self._compile(item)(None) for item in items})  # type: ignore[arg-type]
+            case Operation(Op.SHIFT, (count, *constants)):
+                counted, steps = self._compile(count), moments.steps_of(constants)
+                return lambda row: None if (number := counted(row)) is None else moments.shift(number, steps)
+        assert isinstance(scalar, Operation)
         args = list(map(self._compile, scalar.args))
         if scalar.op in _NULL_AWARE:
             combine = _NULL_AWARE[scalar.op]
             return lambda row: combine([arg(row) for arg in args])
         if len(args) == 1:
-            (only,), convert = args, operator.not_ if scalar.op is Op.NOT else partial(_cast, scalar)
+            (only,), convert = args, partial(_UNARY[scalar.op], scalar)
             return lambda row: None if (a := only(row)) is None else convert(a)
         (left, right), apply = args, _BINARY[scalar.op]
+        if scalar.op is Op.DIVIDE and scalar.form.kind is Kind.FLOAT:
+            apply = operator.truediv
         return lambda row: None if (a := left(row)) is None or (b := right(row)) is None else apply(a, b)
-
-
-def _columns(scalar: Scalar) -> set[str]:
-    if isinstance(scalar, Operation):
-        return set().union(*map(_columns, scalar.args))
-    return set() if isinstance(scalar, Value) else {(scalar.column if isinstance(scalar, OneOf) else scalar).name}
 
 
 def _reader(form: Form) -> Callable[[str], Datum]:
@@ -165,8 +179,19 @@ def _constant(constant: Value) -> Datum:
 def _cast(cast: Operation, value: Datum) -> Datum:
     if cast.form.kind is Kind.FLOAT:
         return float(value)
+    if cast.form.kind is Kind.INTEGER:
+        return int(value)
     is_day = cast.form.kind is Kind.TIMESTAMP and cast.args[0].form.kind is Kind.DATE and not value.endswith("infinity")
     return f"{value} 00:00:00" if is_day else value
+
+
+def _ordinal(operation: Operation, text: str) -> int:
+    since = datetime.fromisoformat(text.removesuffix("+00")) - datetime.min
+    return since // timedelta(microseconds=moments.unit_of(operation.args[0].form))
+
+
+def _moment(operation: Operation, count: int) -> Datum:
+    return _constant(Value(count - moments.POSTGRES_EPOCH // moments.unit_of(operation.form), operation.form))
 
 
 def _membership(subject: _Function[Row], items: set[Datum]) -> _Function[Row]:
@@ -210,6 +235,14 @@ _NULL_AWARE: dict[Op, Callable[[Sequence[Datum]], Datum]] = {
     Op.IS_DISTINCT: lambda values: values[0] != values[1],
     Op.GREATEST: lambda values: max(_set(values), default=None),
     Op.CASE: _case,
+}
+_UNARY: dict[Op, Callable[[Operation, Any], Datum]] = {
+    Op.NOT: lambda _, value: not value,
+    Op.CAST: _cast,
+    Op.ORDINAL: _ordinal,
+    Op.MOMENT: _moment,
+    Op.MONTH_OF: lambda _, days: moments.months_before(days),
+    Op.FIRST_DAY: lambda _, months: moments.days_before(months),
 }
 _BINARY: dict[Op, Callable[[Any, Any], Datum]] = {
     **COMPARE,

@@ -1,6 +1,7 @@
 """Writing a batch of transactions into a copy, a few statements for any number of rows. It blocks.
 
 The mirrors take the changes. Then the wide table loses the rows of each affected fact, and gains them anew.
+Its roll-ups follow, in the same transaction.
 """
 
 from collections.abc import Sequence
@@ -9,13 +10,14 @@ from typing import NamedTuple
 
 from rewriter.wide_table import Census
 from store.copy import Copy
-from store.derive import count, count_repeated, count_unreferenced
+from store.derive import count_repeated, count_unreferenced
 from store.dialect import from_text
-from store.engine import ResultTooLarge, Session, fetch_rows, registered
+from store.engine import ResultTooLarge, Session, count, fetch_rows, registered
 from store.joins import Joins
 from store.layout import Layout
-from store.mirror import LEAF, Mirror, select_list
+from store.mirror import LEAF, Mirror, same_row, select_list
 from store.replication.spool import Transaction
+from store.rollups import build_rollups, same_rollups, update_rollups
 from store.upkeep.changes import Changes, Decoder, Row, Truncation
 from store.upkeep.fit import fitted, may_reach_old_facts, same_storage
 
@@ -60,20 +62,33 @@ def merge(
     reaches_old_facts = _add_reached_facts(session, layout, only_new)
     if affects_facts := reaches_old_facts or fact in only_new:
         if reaches_old_facts or not only_new[fact]:
+            if layout.shape.grouping:
+                same = same_row(layout.table, "affected", layout.identity)
+                session.execute(f"CREATE TEMP TABLE lost AS FROM {layout.table} SEMI JOIN affected ON {same}")
             removed = count(session, delete_sql(layout.table, "affected", layout.identity))
-        added = count(session, f"INSERT INTO {layout.table} {affected.wide_rows()}")
+        gained = affected.wide_rows()
+        if layout.shape.grouping:
+            session.execute(f"CREATE TEMP TABLE gained AS {gained}")
+            gained = "FROM gained"
+        added = count(session, f"INSERT INTO {layout.table} {gained}")
         if log:
             session.execute(f"INSERT INTO {log} SELECT {', '.join(layout.identity)} FROM affected")
     census = _census(session, affected if affects_facts else None, layout, only_new)
     dimensions = {role.table.oid for role in layout.shape.roles[1:]} & only_new.keys()
     dimension_rows = {oid: _differing_rows(session, layout.mirrors[oid]) for oid in dimensions}
+
+    rows, groups = copy.rows + added - removed, copy.groups
+    if census != layout.census or _has_drifted(layout.rows, rows):
+        layout = replace(layout, census=census, rows=rows)
+    if not same_rollups(copy.layout, layout):
+        groups = (layout := build_rollups(layout, session)).rollup_rows
+    elif layout.shape.grouping and (added or removed):
+        groups = update_rollups(session, layout, "lost" if removed else None, "gained")
+        if _has_drifted(sum(layout.rollup_rows), sum(groups)):
+            layout = replace(layout, rollup_rows=groups)
     for (name,) in session.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall():
         session.execute(f"DROP TABLE temp.{name}")
-
-    rows = copy.rows + added - removed
-    if census != layout.census or abs(rows - layout.rows) > _ESTIMATE_DRIFT * layout.rows:
-        layout = replace(layout, census=census, rows=rows)
-    copy = replace(copy, layout=layout, rows=rows, unsorted=copy.unsorted + added)
+    copy = replace(copy, layout=layout, rows=rows, groups=groups, unsorted=copy.unsorted + added)
     return Merged(next_version(copy, session), dimension_rows)
 
 
@@ -85,9 +100,12 @@ def next_version(copy: Copy, session: Session) -> Copy:
 
 
 def delete_sql(table: str, keys: str, names: dict[str, str]) -> str:
-    """`names` gives the table's name for each column of `keys` that identifies a row."""
-    same = " AND ".join(f'{table}."{name}" = gone.{key}' for key, name in names.items())
-    return f"DELETE FROM {table} USING (SELECT DISTINCT {', '.join(names)} FROM {keys}) gone WHERE {same}"
+    gone = f"(SELECT DISTINCT {', '.join(names)} FROM {keys}) gone"
+    return f"DELETE FROM {table} USING {gone} WHERE {same_row(table, 'gone', names)}"
+
+
+def _has_drifted(estimate: int, rows: int) -> bool:
+    return abs(rows - estimate) > _ESTIMATE_DRIFT * estimate
 
 
 def _stage(session: Session, changes: Changes, columns: dict[str, Row]) -> None:
@@ -176,8 +194,8 @@ def _census(session: Session, affected: Joins | None, layout: Layout, changed: d
             census[role] = replace(census[role], unmatched=census[role].unmatched or unmatched, orphans=orphans)
     for role in range(1, len(census)):
         mirror, link = layout.mirror(role), {own.name for _, own in layout.shape.roles[role].link}
-        could_lie = mirror.table.is_unique(link) and (mirror.is_bag or not link.issuperset(mirror.key or ()))
-        if could_lie and mirror.table.oid in changed and not census[role].repeated:
+        may_repeat = mirror.is_bag or not link.issuperset(mirror.key or ()) or not mirror.table.is_unique(link)
+        if may_repeat and mirror.table.oid in changed and not census[role].repeated:
             census[role] = replace(census[role], repeated=count_repeated(session, whole, role))
         if census[role].unreferenced == 0:
             census[role] = replace(census[role], unreferenced=count_unreferenced(session, whole, role))

@@ -5,9 +5,10 @@ are then copied again, and the tables swap. Both hold the same rows, so no state
 """
 
 from store.copy import Copy
-from store.derive import count, order_by
-from store.engine import Session
+from store.derive import order_by
+from store.engine import Session, count
 from store.layout import Layout
+from store.mirror import same_row
 from store.upkeep.merge import delete_sql
 
 _LEAST_UNSORTED_ROWS = 50_000  # A few row groups, which cost little to scan.
@@ -33,7 +34,7 @@ def sort(layout: Layout, session: Session) -> None:
 def swap(layout: Layout, session: Session) -> int:
     """Returns how many rows are out of order again."""
     table = layout.table
-    same_fact = " AND ".join(f'{table}."{name}" = log.{key}' for key, name in layout.identity.items())
+    same_fact = same_row(table, "log", layout.identity)
     session.execute(delete_sql(f"{table}_sorted", f"{table}_log", layout.identity))
     unsorted = count(session, f"INSERT INTO {table}_sorted FROM {table} SEMI JOIN {table}_log log ON {same_fact}")
     session.execute(f"DROP TABLE {table}_log; DROP TABLE {table}; ALTER TABLE {table}_sorted RENAME TO {table}")

@@ -29,7 +29,7 @@ def reshape(session: Session, copy: Copy, transactions: Sequence[Transaction], d
         _convert(session, copy.layout.mirrors[oid], mirror)
     mirrors = {oid: with_estimates(mirror, session) for oid, mirror in layout.mirrors.items()}
     layout = derive(replace(layout, mirrors=mirrors), layout.dictionaries, session)
-    return replace(copy, layout=layout, rows=layout.rows, unsorted=0)
+    return replace(copy, layout=layout, rows=layout.rows, groups=layout.rollup_rows, unsorted=0)
 
 
 def _convert(session: Session, old: Mirror, new: Mirror) -> None:

@@ -1,0 +1,46 @@
+"""The selects that went to PostgreSQL, by shape and reason. They hold no literals."""
+
+from dataclasses import dataclass
+
+from accelerator.planner import MAX_SQL_BYTES
+from accelerator.shape import spelling
+from rewriter.refusal import Reason
+
+_MOST_ENTRIES = 500
+_MOST_CHARACTERS = 2_000
+_LEAST_SECONDS = 0.005  # A statement that was only relayed is not read unless it took this long.
+_NO_MISS = (Reason.MODE_OFF, Reason.OTHER_DATABASE, Reason.NOT_A_SELECT)
+
+
+@dataclass(slots=True)
+class Miss:
+    statement: str
+    reason: Reason
+    detail: str | None = None
+    hint: str | None = None
+    calls: int = 0
+    seconds: float = 0
+
+
+class Misses:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[str, Reason], Miss] = {}
+
+    def ranked(self) -> list[Miss]:
+        return sorted(self._entries.values(), key=lambda miss: -miss.seconds)
+
+    def add(self, miss: Miss, seconds: float) -> None:
+        if miss.reason in _NO_MISS or not miss.statement:
+            return
+        key = miss.statement[:_MOST_CHARACTERS], miss.reason
+        if key not in self._entries and len(self._entries) >= _MOST_ENTRIES:
+            del self._entries[min(self._entries, key=lambda each: self._entries[each].seconds)]
+        entry = self._entries.setdefault(key, Miss(*key))
+        entry.detail, entry.hint = miss.detail, miss.hint
+        entry.calls += 1
+        entry.seconds += seconds
+
+    def add_relayed(self, sql: bytes, reason: Reason, seconds: float) -> None:
+        if seconds >= _LEAST_SECONDS and len(sql) <= MAX_SQL_BYTES:
+            hint = "CREATE CACHE name FOR TABLE fact." if reason is Reason.NO_CACHE else None
+            self.add(Miss(spelling(sql).shape, reason, hint=hint), seconds)

@@ -1,0 +1,63 @@
+"""Views, as the session that reads them sees them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from catalog.introspect import Connection
+from catalog.sql import with_builtin_operators
+from catalog.tables import Table
+
+_CLASS, _REWRITE = "1259::pg_catalog.oid", "2618::pg_catalog.oid"
+
+# PostgreSQL spells a definition for the session that asks, so its names mean there what they mean in the view.
+REACHED_SQL = with_builtin_operators(f"""
+WITH RECURSIVE reached(oid, is_under) AS (
+    SELECT pg_catalog.unnest($1::pg_catalog.oid[]), false
+    UNION
+    SELECT refobjid, true FROM reached, LATERAL (
+        SELECT refobjid FROM pg_catalog.pg_depend
+        WHERE classid = {_REWRITE} AND refclassid = {_CLASS} AND refobjid <> reached.oid AND objid = (
+            SELECT oid FROM pg_catalog.pg_rewrite WHERE ev_class = reached.oid AND rulename = '_RETURN')
+        OFFSET 0) AS under
+)
+SELECT pg_catalog.json_build_array(
+    c.oid::pg_catalog.int8, (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = relnamespace), relname,
+    pg_catalog.pg_table_is_visible(c.oid), CASE WHEN relkind = 'v' THEN pg_catalog.pg_get_viewdef(c.oid) END,
+    is_under AND relrowsecurity,
+    is_under AND NOT (pg_catalog.has_schema_privilege(relnamespace, 'USAGE')
+                      AND pg_catalog.has_table_privilege(c.oid, 'SELECT')))
+FROM reached, LATERAL (SELECT * FROM pg_catalog.pg_class WHERE oid = reached.oid OFFSET 0) AS c
+""")
+
+_ABOVE = f"""
+WITH RECURSIVE above(root, oid) AS (
+    SELECT oid, oid FROM unnest($1::oid[]) AS oid
+    UNION
+    SELECT root, ev_class FROM above
+    JOIN pg_depend ON refclassid = {_CLASS} AND refobjid = above.oid AND classid = {_REWRITE}
+    JOIN pg_rewrite r ON r.oid = objid
+)
+SELECT root, array_agg(relname ORDER BY relname) FROM above JOIN pg_class USING (oid) WHERE relkind = 'v' GROUP BY 1
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Reached:
+    """A relation that a statement names, or that is under a view that it names."""
+
+    oid: int
+    schema: str
+    name: str
+    is_visible: bool  # By its name alone.
+    definition: str | None  # If it is a view.
+    has_row_security: bool  # These two only of what is under a view.
+    is_hidden: bool
+
+    @property
+    def table(self) -> Table:
+        return Table(self.oid, self.schema, self.name, ())
+
+
+async def read_view_names(connection: Connection, tables: Iterable[int]) -> dict[int, list[str]]:
+    """For each table that has any, the views that read it."""
+    return {table: names for table, names in await connection.fetch(_ABOVE, list(tables))}  # noqa: C416

@@ -1,0 +1,31 @@
+"""The types of expressions, where their spelling tells. PostgreSQL is asked for the rest."""
+
+from catalog.types import BUILTIN_BY_NAME, DATE, INT8, INTERVAL, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind, Type
+from rewriter.tree import Aggregate, Call, Cast, Expr, Operator, Ref
+
+
+def certain_type(expr: Expr) -> Type | None:
+    """With its collation, so never that of a cast to text, which keeps its operand's."""
+    match expr:
+        case Ref(type=type_):
+            return type_
+        case Cast(_, name) if name in BUILTIN_BY_NAME and not BUILTIN_BY_NAME[name].collation:
+            return BUILTIN_BY_NAME[name]
+        case Aggregate(Call("count")):
+            return INT8
+    return None
+
+
+def likely_type(expr: Expr) -> Type | None:
+    """Right unless a function is not the built-in one of its name."""
+    match expr:
+        case Call("date", (_,)):
+            return DATE
+        case Call("date_trunc" | "date_bin" | "timezone" as name, (_, source, *_)):
+            if (type_ := likely_type(source)) is None or type_.kind not in TIMES:
+                return None
+            return TIMESTAMP if (type_.kind is Kind.TIMESTAMP) != (name == "timezone") else TIMESTAMPTZ
+        case Operator("+" | "-", (moment, Cast(_, INTERVAL.name))):
+            type_ = likely_type(moment)
+            return None if type_ is None or type_.kind not in TIMES else TIMESTAMP if type_.kind is Kind.DATE else type_
+    return certain_type(expr)

@@ -1,0 +1,87 @@
+"""Merging a plain subselect, CTE or view into the select that reads it."""
+
+from dataclasses import replace
+
+from rewriter.nulls import nullifying
+from rewriter.tree import (
+    Collate,
+    Construct,
+    Derived,
+    Expr,
+    Join,
+    JoinKind,
+    Number,
+    Query,
+    Ref,
+    Relation,
+    Select,
+    String,
+    Syntax,
+    Token,
+    group_keys,
+    has_grouping_sets,
+    is_aggregation,
+    is_plain,
+    leaves,
+    position,
+    refs,
+    substitute,
+    walk,
+)
+
+
+def flattened(select: Select) -> Select:
+    if not any(isinstance(leaf, Derived) for leaf in leaves(select.source)):
+        return select
+    assert select.source is not None
+    merger = _Merger(select)
+    source, conditions = merger.merged(select.source, nullable=False, can_filter=True)
+    return substitute(replace(select, source=source, where=(*conditions, *select.where)), merger.columns)
+
+
+class _Merger:
+    def __init__(self, select: Select) -> None:
+        self.columns: dict[Ref, Expr] = {}
+        self._used = refs(select)
+        self._sets_own_order = bool(select.tail.order_by) or is_aggregation(select)
+        self._rolled_up = refs(*group_keys(select.group_by)) if has_grouping_sets(select) else set()
+
+    def merged(self, relation: Relation, *, nullable: bool, can_filter: bool) -> tuple[Relation, tuple[Expr, ...]]:
+        """With the conditions to apply to it. They rise until they reach an ON or the WHERE that can take them."""
+        if isinstance(relation, Derived) and isinstance(inner := relation.query, Select) and inner.source:
+            columns = {Ref(relation.id, position(n)): output for n, output in enumerate(inner.outputs, 1)}
+            columns = {column: output for column, output in columns.items() if column in self._used}
+            if (can_filter or not inner.where) and self._can_merge(relation, inner, columns, nullable):
+                self.columns |= {column: _typed(output) for column, output in columns.items()}
+                return inner.source, inner.where
+        if not isinstance(relation, Join):
+            return relation, ()
+        is_full, is_inner = relation.kind is JoinKind.FULL, relation.kind is JoinKind.INNER
+        left, above = self.merged(relation.left, nullable=nullable or is_full, can_filter=can_filter and not is_full)
+        right, on = self.merged(relation.right, nullable=nullable or not is_inner, can_filter=not is_full)
+        return Join(relation.kind, left, right, relation.on + on), above
+
+    def _can_merge(self, derived: Derived, inner: Select, columns: dict[Ref, Expr], nullable: bool) -> bool:
+        if derived.sealed or derived.shared or not is_plain(inner):
+            return False
+        if inner.tail.order_by and not self._sets_own_order:
+            return False
+        # In the reader's expressions a collation would become explicit, and a row would compare field by field.
+        for node in walk(*columns.values()):
+            if isinstance(node, Query | Collate) or (isinstance(node, Construct) and node.syntax is Syntax.ROW):
+                return False
+        own = {leaf.id for leaf in leaves(inner.source)}
+        if nullable and not all(any(ref.relation in own for ref in nullifying(each)) for each in columns.values()):
+            return False
+        # A grouping set blanks a key by what it is, so no key may become a part of another expression.
+        for column in self._rolled_up & columns.keys():
+            key = columns[column]
+            others = (output for other, output in columns.items() if other != column)
+            if not refs(key) or any(refs(key) & refs(output) for output in others):
+                return False
+        return True
+
+
+def _typed(output: Expr) -> Expr:
+    """A bare literal would take its type from its new place, or be read as a position."""
+    return Construct(Syntax.COALESCE, (output,)) if isinstance(output, Number | String | Token) else output

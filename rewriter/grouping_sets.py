@@ -1,0 +1,58 @@
+"""What to store for each of an aggregate cache's grouping sets.
+
+It is what the query that defines the set would ask of the engine, so that this query and all that are like it
+find their keys and measures. What only PostgreSQL can evaluate is kept as the columns that it reads.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from catalog.types import Kind
+from rewriter.inputs import Input
+from rewriter.lower import Lowering
+from rewriter.measures import ROW_COUNT
+from rewriter.needs import Answers
+from rewriter.scalars import COUNT, Capabilities, EngineQuery, Measure, Op, Operation, Scalar, Value, columns_of, core
+from rewriter.split import needed_by
+from rewriter.tree import N, Ref, refs
+from rewriter.wide_table import WideTable
+
+
+def whole_cache(cache: WideTable, answers: Answers, capabilities: Capabilities) -> Input:
+    """For the expressions of its own definition."""
+    lowering = Lowering(lambda expr: cache.value(expr) if isinstance(expr, Ref) else None, answers, capabilities)
+    return Input(cache.table, frozenset(range(len(cache.shape.roles))), lowering)
+
+
+def rollup_queries(cache: WideTable, source: Input) -> tuple[EngineQuery, ...]:
+    """Finest first."""
+    if (grouping := cache.shape.grouping) is None:
+        return ()
+    unapplied = [condition for condition in cache.shape.conditions if not source.lowering.lower(condition)]
+    aggregates = list(_stored(grouping.aggregates, cache))
+    queries = {}
+    for exprs in grouping.sets:
+        query = needed_by(_stored((*exprs, *unapplied), cache), aggregates, source)
+        # A query that inner-joins an optional role keeps only the rows where it matched.
+        flags = [flag for column in _in_order(refs(*exprs, *aggregates)) for flag in cache.matched(column.relation)]
+        keys = dict.fromkeys([*(part for key in query.keys for part in _as_stored(key)), *flags])
+        counts = (Measure(Op.COUNT, each.args, each.filter, COUNT) for each in query.measures if each.op is Op.SUM)
+        measures = dict.fromkeys([ROW_COUNT, *query.measures, *counts])
+        queries[frozenset(keys)] = replace(query, outputs=(*keys, *measures))
+    return tuple(sorted(queries.values(), key=lambda query: -len(query.keys)))
+
+
+def _stored(exprs: Iterable[N], cache: WideTable) -> Iterator[N]:
+    return (expr for expr in exprs if all(map(cache.value, refs(expr))))
+
+
+def _as_stored(key: Scalar) -> Sequence[Scalar]:
+    match key:
+        case Operation(Op.CASE, (_, value, Value(None))) if core(value) in columns_of(value):
+            if all(column.form.kind is Kind.BOOLEAN for column in columns_of(key.args[0])):
+                return columns_of(key)  # An optional role's key: its source and its flags, as each query reads those.
+    return [core(key)]
+
+
+def _in_order(columns: Iterable[Ref]) -> list[Ref]:
+    return sorted(columns, key=lambda column: (column.relation, column.name))

@@ -1,0 +1,138 @@
+"""PostgreSQL's date and time functions, on `moments`. Each raises Inexact where it cannot be sure."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from catalog.types import DATE, FLOAT8, INT2, INT4, NUMERIC, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind, Type
+from rewriter.constants import constant_value, interval_value, text_value
+from rewriter.moments import DAY, HOUR, MINUTE, SECOND, UNIX_EPOCH, Moment, Zone, add, field_of, ordinal
+from rewriter.needs import Answers, as_compared, as_interval, is_constant
+from rewriter.scalars import Form, Inexact, Op, Operation, Scalar, found, require
+from rewriter.tree import Call, Expr
+
+_STRIDES = {"second": SECOND, "minute": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY}
+_MONTHS = {"month": 1, "quarter": 3, "year": 12}
+# In these, dividing an epoch cannot round up to a whole number, as a numeric or as a double.
+_EPOCH_YEARS = range(1880, 2090)
+
+
+@dataclass(frozen=True, slots=True)
+class TimeLowering:
+    scalar: Callable[[Expr], Scalar]
+    answers: Answers
+    moments: dict[Scalar, Moment] = field(default_factory=dict)  # What the scalars made here came from.
+
+    def call(self, call: Call) -> Scalar:
+        match call.name, call.args:
+            case "date", (source,):
+                return self.cast(self.scalar(source), DATE)
+            case "timezone", (zone, source):
+                moment = self._moment(self.scalar(source))
+                if moment.type.kind is Kind.TIMESTAMP:
+                    return self._kept(self._to_utc(moment, self._text(zone)))
+                return self._kept(self._to_local(self._cast(moment, TIMESTAMPTZ), self._text(zone)))
+            case "date_trunc", (unit, source, *zone):
+                moment = self._moment(self.scalar(source))
+                return self._kept(self._truncated(moment, self._field(unit), self._text(zone[0]) if zone else None))
+            case "date_bin", (stride, source, origin):
+                return self._kept(self._binned(stride, source, origin))
+            case "extract" | "date_part", (name, source):
+                moment, part = self._moment(self.scalar(source)), self._field(name)
+                require(moment.type.kind is not Kind.DATE or part not in ("hour", "minute"))
+                number = field_of(self._cast(moment, TIMESTAMP), part)
+                return Operation(Op.CAST, (number,), replace(number.form, type=_result_type(call)))
+        raise Inexact
+
+    def cast(self, time: Scalar, type_: Type) -> Scalar:
+        return time if time.form.kind is type_.kind else self._kept(self._cast(self._moment(time), type_))
+
+    def arithmetic(self, sign: int, time: Scalar, operand: Expr) -> Scalar:
+        moment = self._moment(time)
+        if not is_constant(operand):
+            other = self._moment(self.scalar(operand))
+            require(sign < 0 and moment.type.kind is other.type.kind is Kind.DATE)
+            days = moment.whole(DAY), other.whole(DAY)
+            bound = (max(moment.span[1], other.span[1]) - min(moment.span[0], other.span[0])) // DAY
+            difference = Operation(Op.SUBTRACT, days, replace(days[0].form, bound=bound))
+            return Operation(Op.CAST, (difference,), Form(INT4, bound=bound))
+        if (interval := interval_value(operand, self.answers)) is None:
+            count = found(constant_value(operand, self.answers))
+            require(moment.type.kind is Kind.DATE and count.form.type in (INT2, INT4))
+            return self._kept(moment.plus(sign * int(found(count.value)) * DAY))
+        days_apart, microseconds = (sign * each for each in interval)
+        if moment.type.kind is not Kind.TIMESTAMPTZ:
+            return self._kept(self._cast(moment, TIMESTAMP).plus(days_apart * DAY + microseconds))
+        if days_apart:  # A day keeps the time on the clock, whatever the offset does.
+            moment = self._to_utc(self._to_local(moment, None).plus(days_apart * DAY), None)
+        return self._kept(moment.plus(microseconds))
+
+    def epoch_bucket(self, call: Call, seconds: int) -> Scalar:
+        """`floor(extract(epoch FROM t) / seconds)`."""
+        name, source = call.args
+        require(self._field(name) == "epoch")
+        moment, stride = self._moment(self.scalar(source)), seconds * SECOND
+        require(moment.years.start in _EPOCH_YEARS and moment.years.stop in _EPOCH_YEARS)
+        number = add(moment.plus(-(UNIX_EPOCH % stride)).whole(stride), -(UNIX_EPOCH // stride))
+        return Operation(Op.CAST, (number,), replace(number.form, type=_result_type(call)))
+
+    def _truncated(self, moment: Moment, unit: str, zone: str | None) -> Moment:
+        require(unit in _STRIDES or unit in _MONTHS)
+        if moment.type.kind is Kind.TIMESTAMP and zone is None:
+            return moment.binned_by_months(_MONTHS[unit]) if unit in _MONTHS else moment.binned(_STRIDES[unit])
+        moment = self._cast(moment, TIMESTAMPTZ)
+        if (stride := _STRIDES.get(unit, DAY)) >= DAY:
+            return self._to_utc(self._truncated(self._to_local(moment, zone), unit, None), zone)
+        # The result keeps its offset, so the two hours that a clock repeats stay apart.
+        phases = {-offset % stride for _, offset in self._zone(zone, moment).to_local}
+        require(len(phases) == 1)
+        return moment.binned(stride, phases.pop())
+
+    def _binned(self, stride: Expr, source: Expr, origin: Expr) -> Moment:
+        moment = self._moment(self.scalar(source))
+        days, microseconds = found(interval_value(as_interval(stride), self.answers))
+        start = found(constant_value(as_compared(origin, source), self.answers))
+        require(moment.type.kind is start.form.kind is not Kind.DATE and days * DAY + microseconds > 0)
+        require(ordinal(start) <= moment.span[0])  # Minor releases disagree on times before the origin.
+        return moment.binned(days * DAY + microseconds, ordinal(start))
+
+    def _cast(self, moment: Moment, type_: Type) -> Moment:
+        if moment.type.kind is type_.kind:
+            return moment
+        if type_.kind is Kind.TIMESTAMPTZ:
+            return self._to_utc(moment, None)
+        if moment.type.kind is Kind.TIMESTAMPTZ:
+            moment = self._to_local(moment, None)
+        return replace(moment.binned(DAY) if type_.kind is Kind.DATE else moment, type=type_)
+
+    def _to_local(self, moment: Moment, zone: str | None) -> Moment:
+        return replace(moment.shifted(self._zone(zone, moment).to_local), type=TIMESTAMP)
+
+    def _to_utc(self, moment: Moment, zone: str | None) -> Moment:
+        return replace(moment.shifted(self._zone(zone, moment).to_utc), type=TIMESTAMPTZ)
+
+    def _zone(self, name: str | None, moment: Moment) -> Zone:
+        zone = found(self.answers.zone(name, moment.years))
+        require(name is None or "/" in name or len(zone.to_local) == 1)  # An abbreviation has rules of its own.
+        return zone
+
+    def _moment(self, time: Scalar) -> Moment:
+        require(time.form.kind in TIMES)
+        return self.moments.get(time) or Moment.of(time)
+
+    def _kept(self, moment: Moment) -> Scalar:
+        scalar = moment.scalar()
+        if isinstance(scalar, Operation) and scalar.op is Op.MOMENT:
+            self.moments[scalar] = moment
+        return scalar
+
+    def _text(self, constant: Expr) -> str:
+        return found(text_value(constant, self.answers))
+
+    def _field(self, constant: Expr) -> str:
+        name = self._text(constant)
+        require(name.isascii())
+        return name.lower()
+
+
+def _result_type(call: Call) -> Type:
+    return NUMERIC if call.name == "extract" else FLOAT8

@@ -1,0 +1,159 @@
+"""Stage 3: undo what a tool's SQL generator did, so that joins and filters meet the aggregates above them.
+
+Each step keeps the statement's meaning, whatever the data.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rewriter.flatten import flattened
+from rewriter.joins import equated
+from rewriter.tree import (
+    NULL,
+    Aggregate,
+    Call,
+    Construct,
+    Derived,
+    Expr,
+    Join,
+    JoinKind,
+    Node,
+    Number,
+    Position,
+    Query,
+    Ref,
+    Relation,
+    Scan,
+    Select,
+    Subquery,
+    Syntax,
+    Tail,
+    builtin,
+    conjuncts,
+    group_keys,
+    is_aggregation,
+    is_plain,
+    position,
+    rebuild,
+    rebuild_below,
+    refs,
+    walk,
+)
+
+_SKIP_NULLS = ("count", "sum", "avg", "min", "max", "bool_and", "bool_or")
+
+
+def simplify(query: Query, *, keeps_joins: bool = False) -> Query:
+    """A cache's definition keeps its joins, even those that it reads nothing from."""
+    uses = Counter(node.query for node in set(_shared(query)))
+
+    def unshare(node: Node) -> Node | None:
+        is_alone = isinstance(node, Derived) and node.shared and uses[node.query] == 1
+        return replace(rebuild_below(node, unshare), shared=False) if isinstance(node, Derived) and is_alone else None
+
+    simple = rebuild(rebuild(query, unshare) if uses else query, _simplified)
+    return simple if keeps_joins else rebuild(simple, _without_idle_joins)
+
+
+def _shared(query: Query) -> Iterator[Derived]:
+    return (node for node in walk(query) if isinstance(node, Derived) and node.shared)
+
+
+def _simplified(node: Node) -> Node | None:
+    """Columns are pruned on the way down, and subselects merged on the way up."""
+    match node:
+        case Subquery("EXISTS", Select(tail=Tail(_, None | Number("1"), None)) as inner):
+            if is_plain(bare := replace(inner, tail=Tail())):
+                return Subquery("EXISTS", rebuild(replace(bare, outputs=()), _simplified))
+        case Select():
+            used = refs(node)
+            select = replace(node, source=_pruned(node.source, used)) if node.source else node
+            select = flattened(rebuild_below(select, _simplified))
+            select = replace(select, where=conjuncts(map(_factored, select.where)))
+            return _with_plain_aggregates(select)
+    return None
+
+
+def _pruned(relation: Relation, used: set[Ref]) -> Relation:
+    match relation:
+        case Join(kind, left, right, on):
+            return Join(kind, _pruned(left, used), _pruned(right, used), on)
+        case Derived(id_, Select(distinct=None) as inner, shared=False):
+            sorted_by = {key.expr.number for key in inner.tail.order_by if isinstance(key.expr, Position)}
+            keys = list(group_keys(inner.group_by))
+            spare = Aggregate(builtin("count")) if is_aggregation(inner) else NULL  # It may be the only aggregate.
+            outputs = tuple(
+                output if Ref(id_, position(number)) in used or number in sorted_by or output in keys else spare
+                for number, output in enumerate(inner.outputs, 1)
+            )
+            return replace(relation, query=replace(inner, outputs=outputs))
+    return relation
+
+
+def _without_idle_joins(node: Node) -> Node | None:
+    if not isinstance(node, Select):
+        return None
+    select = rebuild_below(node, _without_idle_joins)
+    while select.source and (source := _without_idle_join(select.source, select)):
+        select = replace(select, source=source)
+    return select
+
+
+def _without_idle_join(relation: Relation, select: Select) -> Relation | None:
+    """A LEFT join on a unique key, of a table that nothing else reads, changes no row."""
+    if not isinstance(relation, Join):
+        return None
+    if relation.kind is JoinKind.LEFT and isinstance(scan := relation.right, Scan):
+        pairs = [pair for pair in map(equated, relation.on) if pair and pair[0].relation != pair[1].relation]
+        key = {column.name for pair in pairs for column in pair if column.relation == scan.id}
+        if scan.table.is_unique(key) and _reads(scan, select) == _reads(scan, *relation.on):
+            return relation.left
+    if left := _without_idle_join(relation.left, select):
+        return replace(relation, left=left)
+    return replace(relation, right=right) if (right := _without_idle_join(relation.right, select)) else None
+
+
+def _reads(scan: Scan, *roots: Node) -> int:
+    return sum(isinstance(node, Ref) and node.relation == scan.id for node in walk(*roots))
+
+
+def _factored(condition: Expr) -> Expr:
+    """`(a AND b) OR (a AND c)` is `a AND (b OR c)`, and `a` may be a join."""
+    if not isinstance(condition, Construct) or condition.syntax is not Syntax.OR:
+        return condition
+    branches = [conjuncts([branch]) for branch in condition.args]
+    common = [term for term in branches[0] if all(term in branch for branch in branches)]
+    rests = [tuple(term for term in branch if term not in common) for branch in branches]
+    if not common or not all(rests):
+        return condition
+    either = Construct(Syntax.OR, tuple(rest[0] if len(rest) == 1 else Construct(Syntax.AND, rest) for rest in rests))
+    return Construct(Syntax.AND, (*common, either))
+
+
+def _with_plain_aggregates(select: Select) -> Select:
+    """One spelling for each measure, so that a roll-up's are recognised."""
+    never_null = set(never_null_columns(select.source))
+
+    def plain(node: Node) -> Node | None:
+        match node:
+            case Aggregate(Call(name, (Construct(Syntax.CASE, (test, value, default)),)) as call, filter=None):
+                if name in _SKIP_NULLS and default == NULL and (refs(value) or isinstance(value, Number)):
+                    is_typed_alike = name == "count" or not isinstance(value, Number)
+                    moved = replace(node, call=replace(call, args=(value,)), filter=test)
+                    return (plain(moved) or moved) if is_typed_alike else None
+            case Aggregate(Call("count", (arg,)) as call, distinct=False, order_by=()):
+                if isinstance(arg, Number) or arg in never_null:
+                    return replace(node, call=replace(call, args=()))
+        return node if isinstance(node, Query) else None
+
+    return rebuild_below(select, plain)
+
+
+def never_null_columns(relation: Relation | None) -> Iterator[Expr]:
+    match relation:
+        case Scan(id_, table) if len(table.members) <= 1:  # A child can drop its parent's NOT NULL.
+            yield from (Ref(id_, column.name) for column in table.columns if column.not_null)
+        case Join(JoinKind.INNER | JoinKind.LEFT as kind, left, right):
+            yield from never_null_columns(left)
+            yield from never_null_columns(right) if kind is JoinKind.INNER else ()

@@ -1,0 +1,32 @@
+"""ORDER BY and LIMIT in the engine, so that only the rows that may be shown leave it."""
+
+from rewriter.constants import constant_value
+from rewriter.lower import Lowering, sorts_exactly
+from rewriter.needs import as_count, is_constant
+from rewriter.scalars import Top
+from rewriter.tree import Number, Position, Select
+
+_MOST_ROWS = 1_000_000
+
+
+def top_of(select: Select, lowering: Lowering) -> Top | None:
+    """Where it can sort by only the first keys, it keeps the ties, for the finish to sort by the rest."""
+    tail = select.tail
+    if tail.limit is None:
+        return None
+    counts = [constant_value(as_count(each), lowering.answers) for each in (tail.limit, tail.offset or Number("0"))]
+    numbers = [each.value for each in counts if each and isinstance(each.value, int) and each.value >= 0]
+    if len(numbers) < len(counts) or sum(numbers) > _MOST_ROWS:
+        return None
+    keys, directions = [], []
+    for key in tail.order_by:
+        expr = select.outputs[key.expr.number - 1] if isinstance(key.expr, Position) else key.expr
+        value = None if is_constant(expr) else lowering.lower(expr)
+        if value is None or not sorts_exactly(value.form):
+            break
+        descends = "DESC" in key.direction
+        nulls_first = "FIRST" in key.direction or (descends and "LAST" not in key.direction)
+        keys.append(value)
+        directions.append(f"{'DESC' if descends else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}")
+    with_ties = tail.with_ties or len(keys) < len(tail.order_by)
+    return Top(tuple(keys), tuple(directions), sum(numbers), with_ties) if keys else None

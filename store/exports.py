@@ -1,0 +1,64 @@
+"""Keeping the files of the caches that are USING parquet close behind their copies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from store.cache import Cache
+from store.copy import Copy
+from store.engine import Engine, EngineError, in_transaction
+from store.parquet import delete_file, file_of, write_file
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.5
+_REST_PER_WRITE = 10  # Times as long as the last writing took.
+_RETRY_SECONDS = 30
+
+
+class Exports:
+    def __init__(self, engine: Engine, directory: Path, caches: Mapping[str, Cache]) -> None:
+        self._engine, self._directory, self._caches = engine, directory, caches
+        self._written: dict[str, Copy] = {}
+        self._rest_until: dict[str, float] = {}
+        self._lock = asyncio.Lock()
+
+    def file_of(self, name: str) -> Path:
+        return file_of(self._directory, name)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            for name, cache in list(self._caches.items()):
+                if time.monotonic() >= self._rest_until.get(name, 0):
+                    try:
+                        await self.write(cache)
+                    except EngineError as error:
+                        log.warning('could not write the Parquet file of cache "%s": %s', name, error)
+                        self._rest_until[name] = time.monotonic() + _RETRY_SECONDS
+
+    async def write(self, cache: Cache) -> None:
+        """Unless the file has the cache's copy already, or a merge overtakes it."""
+        name = cache.definition.name
+        if not cache.definition.using:
+            return
+        async with self._lock:
+            if (copy := cache.copy) is None or self._written.get(name) is copy:
+                return
+            started = time.monotonic()
+            try:
+                await self._engine.load(in_transaction(partial(write_file, copy, self.file_of(name))))
+            except EngineError as error:
+                if cache.copy is copy and not copy.is_overtaken(error):
+                    raise
+                return
+            self._written[name] = copy
+            self._rest_until[name] = time.monotonic() + _REST_PER_WRITE * (time.monotonic() - started)
+
+    async def delete(self, name: str) -> None:
+        async with self._lock:
+            self._written.pop(name, None)
+            delete_file(self._directory, name)
