@@ -19,7 +19,7 @@ from bench.paced_load import LoadError
 from bench.peers import scalar
 from bench.progress import log
 from bench.report import Outcome
-from bench.ssb.workload import CLUSTER_BY, star_schema
+from bench.ssb.workload import CLUSTER_BY, MIN_SPEEDUP, star_schema
 from bench.testbed import Testbed, set_up
 from bench.under_load import read_under_load
 from bench.upkeep import measure_upkeep
@@ -31,7 +31,7 @@ _PARTS = ("reads", "fact-writes", "dimension-writes", "upkeep")
 
 def main() -> int:
     options = _parser().parse_args()
-    workload = star_schema(options.scale, options.cluster_by)
+    workload = star_schema(options.scale, options.cluster_by, options.min_speedup)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     failures: list[str] = []
@@ -39,7 +39,7 @@ def main() -> int:
         try:
             url = options.postgres
             if url is None:
-                url = stack.enter_context(ThrowawayServer(tuning.server_settings(workload))).url()
+                url = stack.enter_context(ThrowawayServer(tuning.server_settings([workload]))).url()
             with set_up(workload, url, dict(options.set)) as testbed:
                 for part, outcome in _run_parts(testbed, options):
                     print(outcome.markdown, end="\n\n", flush=True)
@@ -61,7 +61,7 @@ def main() -> int:
 def _run_parts(testbed: Testbed, options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:
     parts = options.only
     if "reads" in parts:
-        yield "reads", compare(testbed, options.runs, options.min_speedup)
+        yield "reads", compare(testbed, options.runs)
     if set(parts) == {"reads"}:
         return
     if scalar(testbed.postgres, "SHOW wal_level") != "logical":
@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--runs", type=at_least(1, int), default=5, help="timed runs of each query (default: %(default)s)")
     add("--loaded-runs", type=at_least(1, int), default=15, help="likewise, beside writes (default: %(default)s)")
     add("--only", metavar="PART", nargs="+", choices=_PARTS, default=_PARTS, help="some of: %(choices)s")
-    add("--min-speedup", type=float, default=25, help="over PostgreSQL, read-only (default: %(default)s)")
+    add("--min-speedup", type=float, default=MIN_SPEEDUP, help="over PostgreSQL, read-only (default: %(default)s)")
     add("--cluster-by", metavar="COLUMNS", default=CLUSTER_BY, help="of the cache (default: %(default)s)")
     add(
         "--set",

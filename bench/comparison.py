@@ -13,7 +13,7 @@ from bench.report import Outcome
 from bench.testbed import Testbed
 
 
-def compare(testbed: Testbed, runs: int, min_speedup: float) -> Outcome:
+def compare(testbed: Testbed, runs: int) -> Outcome:
     workload, postgres, duck = testbed.workload, testbed.postgres, testbed.duck
     measurements = measure(
         workload.queries,
@@ -28,11 +28,15 @@ def compare(testbed: Testbed, runs: int, min_speedup: float) -> Outcome:
         "Rows": ", ".join(
             f"{table.name} {scalar(duck, f'SELECT count(*) FROM {table.name}'):,}" for table in workload.tables
         ),
-        "Cache": f"`{workload.create_cache}`, built in {testbed.build_seconds:.1f} s",
+        "Cache": "; ".join(
+            f"`{statement.partition(' AS SELECT ')[0]}`, built in {seconds:.1f} s"
+            for statement, seconds in testbed.build_seconds.items()
+        ),
         "PostgreSQL": ", ".join(f"`{name}={value}`" for name, value in shown_settings.items()),
         "DuckDB": "over the source tables, in the client's process",
         "Versions": f"PostgreSQL {scalar(postgres, 'SHOW server_version')}, DuckDB {duckdb.__version__}, "
         f"Python {platform.python_version()}, psycopg {psycopg.__version__} (simple protocol)",
         "Machine": machine.describe(),
     }
-    return Outcome(report.markdown(workload.title, measurements, facts), report.failures(measurements, min_speedup))
+    markdown = report.markdown(workload.title, measurements, workload.goals, facts)
+    return Outcome(markdown, report.failures(measurements, workload.goals))

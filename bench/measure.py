@@ -19,7 +19,13 @@ class Measurement:
     postgres: list[float] = field(default_factory=list)
     duckdb: list[float] = field(default_factory=list)
     proxy: list[float] = field(default_factory=list)
-    faults: set[str] = field(default_factory=set)
+    first_route: str = ""
+    routes: list[str] = field(default_factory=list)
+    wrong: set[str] = field(default_factory=set)  # The peers that ever disagreed with PostgreSQL.
+
+    @property
+    def is_mostly_cached(self) -> bool:
+        return 2 * sum(map(is_cached, self.routes)) > len(self.routes)
 
 
 def measure(
@@ -32,7 +38,7 @@ def measure(
 ) -> list[Measurement]:
     """Peers take turns on each query, so that drift in the machine's speed reaches all of them alike.
 
-    Run 0 warms every peer, and yields only the proxy's first-ever times.
+    Run 0 warms every peer, and yields only the proxy's first-ever times and routes.
     """
     measurements = [Measurement(query) for query in queries]
     for run in range(runs + 1):
@@ -42,17 +48,18 @@ def measure(
             reference, embedded, proxied = (timed(peer, query.sql) for peer in (postgres, duck, proxy))
 
             route = last_route(proxy)
-            if not is_cached(route):
-                measurement.faults.add(f"was not answered from a cache ({route})")
-            for name, result in (("DuckDB", embedded), ("pgwide", proxied)):
-                if not query.same_answer(reference.rows, result.rows):
-                    measurement.faults.add(f"got a different answer from {name} than from PostgreSQL")
+            if not query.similar_answer(reference.rows, embedded.rows):
+                measurement.wrong.add("DuckDB")
+            if not query.same_answer(reference.rows, proxied.rows):
+                measurement.wrong.add("pgwide")
 
             if run == 0:
                 measurement.rows = len(reference.rows)
                 measurement.first_proxy = proxied.seconds
+                measurement.first_route = route
             else:
                 measurement.postgres.append(reference.seconds)
                 measurement.duckdb.append(embedded.seconds)
                 measurement.proxy.append(proxied.seconds)
+                measurement.routes.append(route)
     return measurements

@@ -1,4 +1,4 @@
-"""What every part of the benchmark runs on: a loaded and tuned PostgreSQL, and a proxy with the cache built."""
+"""What every part of the benchmark runs on: a loaded and tuned PostgreSQL, and a proxy with the caches built."""
 
 import tempfile
 import time
@@ -25,7 +25,7 @@ class Testbed:
     proxy: Postgres
     forced: Postgres  # Through the proxy too, but it waits for a cache that is behind.
     settings: Mapping[str, str]
-    build_seconds: float
+    build_seconds: Mapping[str, float]  # By CREATE CACHE statement.
 
     def wrong_answers(self) -> list[str]:
         """Compare the cache with PostgreSQL. Nothing may be writing."""
@@ -60,7 +60,7 @@ def set_up(workload: Workload, url: str, overrides: Mapping[str, str]) -> Iterat
         proxy, forced = (stack.enter_context(connect(process.url())) for _ in range(2))
         configure(proxy, settings)
         configure(forced, settings | {"pgwide.mode": "force"})
-        yield Testbed(workload, url, postgres, duck, proxy, forced, settings, _build_cache(proxy, workload))
+        yield Testbed(workload, url, postgres, duck, proxy, forced, settings, _build_caches(proxy, workload))
 
 
 def _tune(postgres: Postgres, workload: Workload, overrides: Mapping[str, str]) -> dict[str, str]:
@@ -68,15 +68,18 @@ def _tune(postgres: Postgres, workload: Workload, overrides: Mapping[str, str]) 
     if not overrides:
         log("finding PostgreSQL's fastest settings")
         configure(postgres, settings)
-        settings |= tuning.fastest_settings(postgres, workload.queries)
+        settings |= tuning.fastest_settings(postgres, workload)
     settings |= overrides
     configure(postgres, settings)
     return settings
 
 
-def _build_cache(proxy: Postgres, workload: Workload) -> float:
-    log(workload.create_cache)
+def _build_caches(proxy: Postgres, workload: Workload) -> dict[str, float]:
     proxy.add_notice_handler(lambda notice: log(f"  {notice.message_primary}"))
-    started = time.perf_counter()
-    proxy.execute(workload.create_cache)
-    return time.perf_counter() - started
+    seconds = {}
+    for statement in workload.create_caches:
+        log(statement)
+        started = time.perf_counter()
+        proxy.execute(statement)
+        seconds[statement] = time.perf_counter() - started
+    return seconds

@@ -5,12 +5,12 @@ from statistics import geometric_mean
 
 from bench import machine
 from bench.peers import Postgres, configure, scalar, timed
-from bench.workload import Query, Workload
+from bench.workload import Workload
 
 
-def server_settings(workload: Workload) -> dict[str, str]:
+def server_settings(workloads: Sequence[Workload]) -> dict[str, str]:
     # A scan leaves a table in shared buffers only if it would fill less than a quarter of them.
-    buffers = min(max(128, 5 * workload.megabytes), 0.4 * machine.memory_megabytes())
+    buffers = min(max(128, 5 * max(workload.megabytes for workload in workloads)), 0.4 * machine.memory_megabytes())
     return {
         "shared_buffers": f"{buffers:.0f}MB",
         "max_worker_processes": str(machine.cores() + 8),
@@ -30,21 +30,17 @@ def session_settings() -> dict[str, str]:
     }
 
 
-def warm_up(postgres: Postgres, queries: Sequence[Query]) -> None:
-    for query in queries:
-        postgres.execute(query.sql)
-
-
-def fastest_settings(postgres: Postgres, queries: Sequence[Query]) -> dict[str, str]:
+def fastest_settings(postgres: Postgres, workload: Workload) -> dict[str, str]:
     """Try the settings whose best value depends on the machine and the workload, and keep the winner."""
     configure(postgres, {"jit": "on"})  # Or pg_jit_available() is false.
     jit_choices = ("off", "on") if scalar(postgres, "SELECT pg_jit_available()") else ("off",)
-    candidates = [{"jit": jit, "random_page_cost": cost} for cost in ("1.1", "4") for jit in jit_choices]
+    candidates = [{"jit": jit, "random_page_cost": cost} for cost in workload.page_costs for jit in jit_choices]
 
     def mean_seconds(settings: dict[str, str]) -> float:
         configure(postgres, settings)
         if settings["jit"] == "off":  # Each page cost brings its own plans, which read other pages.
-            warm_up(postgres, queries)
-        return geometric_mean(timed(postgres, query.sql).seconds for query in queries)
+            for statement in workload.warm_up:
+                postgres.execute(statement)
+        return geometric_mean(timed(postgres, query.sql).seconds for query in workload.queries)
 
     return min(candidates, key=mean_seconds)

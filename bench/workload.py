@@ -1,8 +1,12 @@
 """What a benchmark is made of, and when two answers to one of its queries agree."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from typing import Self
 
 from duckdb import DuckDBPyConnection
 
@@ -16,17 +20,36 @@ class Query:
     ordered_by: tuple[int, ...] = ()  # Positions of the ORDER BY columns in the result, from 0.
 
     def same_answer(self, left: Sequence[Row], right: Sequence[Row]) -> bool:
-        """The same rows in the same order, except among rows that tie in ORDER BY."""
+        """The same rows in the same order, except among rows that tie in ORDER BY. Type and scale count too."""
+        return self._agree(left, right, repr)
+
+    def similar_answer(self, left: Sequence[Row], right: Sequence[Row]) -> bool:
+        """Likewise, allowing for DuckDB's own SQL: it divides in floating point, and does not pad char(n)."""
+        return self._agree(left, right, lambda value: value) or self._agree(left, right, _roughly)
+
+    def _agree(self, left: Sequence[Row], right: Sequence[Row], form: Callable[[object], object]) -> bool:
+        left, right = ([tuple(map(form, row)) for row in rows] for rows in (left, right))
         return Counter(left) == Counter(right) and self._sort_keys(left) == self._sort_keys(right)
 
     def _sort_keys(self, rows: Sequence[Row]) -> list[Row]:
         return [tuple(row[position] for position in self.ordered_by) for row in rows]
 
 
+def _roughly(value: object) -> object:
+    if isinstance(value, Decimal | float):
+        return float(f"{float(value):.10g}")
+    return value.rstrip(" ") if isinstance(value, str) else value
+
+
 @dataclass(frozen=True)
 class Table:
     name: str
     columns: str  # In SQL that both PostgreSQL and DuckDB accept.
+
+    @classmethod
+    def without_nulls(cls, name: str, columns: str) -> Self:
+        """`columns` are separated by a comma and white space, which a type such as decimal(15,2) must not hold."""
+        return cls(name, ", ".join(f"{column} NOT NULL" for column in re.split(r",\s+", columns)))
 
 
 @dataclass(frozen=True)
@@ -47,12 +70,30 @@ class Writes:
 
 
 @dataclass(frozen=True)
+class Goals:
+    """Of the read-only comparison, in the default mode, besides right answers."""
+
+    always_cached: bool = False  # Every run of every query.
+    min_cached: int = 0  # Queries that a cache answers in most timed runs, so that the median is a cache's.
+    min_speedup: float = 0  # Over PostgreSQL, of the geometric mean.
+    max_slowdown: float = math.inf  # Of any one query's median, as a multiple of PostgreSQL's.
+
+
+@dataclass(frozen=True)
 class Workload:
     title: str  # Identifies the data, scale included.
     tables: tuple[Table, ...]
     generate: Callable[[DuckDBPyConnection], None]  # Fills the empty tables, the same way every time.
     keys: tuple[str, ...]  # Constraints and indexes, for PostgreSQL, once the rows are in.
     queries: tuple[Query, ...]
-    writes: Writes
-    create_cache: str
+    create_caches: tuple[str, ...]
+    goals: Goals
     megabytes: float  # Roughly, of the largest table in PostgreSQL.
+    page_costs: tuple[str, ...]  # The values of random_page_cost that are worth trying.
+    warm_up: tuple[str, ...]  # Statements that read the pages that the queries will.
+    writable: Writes | None = None
+
+    @property
+    def writes(self) -> Writes:
+        assert self.writable, f"{self.title} is read-only"
+        return self.writable

@@ -2,35 +2,30 @@
 
 from bench.workload import Table
 
-
-def _table(name: str, columns: str) -> Table:
-    return Table(name, ", ".join(f"{column.strip()} NOT NULL" for column in columns.split(",")))
-
-
 TABLES = (
-    _table(
+    Table.without_nulls(
         "date",
         """d_datekey int, d_date varchar(18), d_dayofweek varchar(9), d_month varchar(9), d_year int,
         d_yearmonthnum int, d_yearmonth varchar(7), d_daynuminweek int, d_daynuminmonth int,
         d_daynuminyear int, d_monthnuminyear int, d_weeknuminyear int, d_sellingseason varchar(12),
         d_lastdayinweekfl boolean, d_lastdayinmonthfl boolean, d_holidayfl boolean, d_weekdayfl boolean""",
     ),
-    _table(
+    Table.without_nulls(
         "customer",
         """c_custkey int, c_name varchar(25), c_address varchar(25), c_city varchar(10),
         c_nation varchar(15), c_region varchar(12), c_phone varchar(15), c_mktsegment varchar(10)""",
     ),
-    _table(
+    Table.without_nulls(
         "supplier",
         """s_suppkey int, s_name varchar(25), s_address varchar(25), s_city varchar(10),
         s_nation varchar(15), s_region varchar(12), s_phone varchar(15)""",
     ),
-    _table(
+    Table.without_nulls(
         "part",
         """p_partkey int, p_name varchar(22), p_mfgr varchar(6), p_category varchar(7), p_brand1 varchar(9),
         p_color varchar(11), p_type varchar(25), p_size int, p_container varchar(10)""",
     ),
-    _table(
+    Table.without_nulls(
         "lineorder",
         """lo_orderkey int, lo_linenumber int, lo_custkey int, lo_partkey int, lo_suppkey int,
         lo_orderdate int, lo_orderpriority varchar(15), lo_shippriority varchar(1), lo_quantity int,

@@ -5,9 +5,10 @@ from functools import partial
 from bench.ssb.generate import generate
 from bench.ssb.queries import QUERIES
 from bench.ssb.schema import KEYS, TABLES
-from bench.workload import Dimension, Workload, Writes
+from bench.workload import Dimension, Goals, Workload, Writes
 
 CLUSTER_BY = "s_region, d_year, c_region, p_mfgr"
+MIN_SPEEDUP = 25
 
 _WRITES = Writes(
     fact="lineorder",
@@ -21,7 +22,7 @@ _WRITES = Writes(
 )
 
 
-def star_schema(scale: float, cluster_by: str = CLUSTER_BY) -> Workload:
+def star_schema(scale: float, cluster_by: str = CLUSTER_BY, min_speedup: float = MIN_SPEEDUP) -> Workload:
     clustering = f"CLUSTER BY ({cluster_by}) " if cluster_by else ""
     return Workload(
         title=f"Star Schema Benchmark, scale {scale:g}",
@@ -29,7 +30,10 @@ def star_schema(scale: float, cluster_by: str = CLUSTER_BY) -> Workload:
         generate=partial(generate, scale=scale),
         keys=KEYS,
         queries=QUERIES,
-        writes=_WRITES,
-        create_cache=f"CREATE CACHE lineorder_wide {clustering}FOR TABLE lineorder",
+        create_caches=(f"CREATE CACHE lineorder_wide {clustering}FOR TABLE lineorder",),
+        goals=Goals(always_cached=True, min_speedup=min_speedup),
         megabytes=650 * scale,
+        page_costs=("1.1", "4"),
+        warm_up=tuple(query.sql for query in QUERIES),
+        writable=_WRITES,
     )
