@@ -16,7 +16,7 @@ help:
 	@echo "make demo    load sample data, cache it, compare timings, and keep serving"
 	@echo "make test    run the tests against a throwaway PostgreSQL"
 	@echo "make lint    check style, types and the layering of imports"
-	@echo "make bench   run the Star Schema Benchmark (ARGS=--help lists its options)"
+	@echo "make bench   run the Star Schema Benchmark and TPC-H (ARGS=--help lists its options)"
 	@echo "make soak    check 100,000 reads beside writers and faults (ARGS=--help lists its options)"
 	@echo "make lock    pin the dependencies of pyproject.toml (ARGS=--upgrade moves the pins)"
 

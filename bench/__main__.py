@@ -1,4 +1,4 @@
-"""Run the Star Schema Benchmark on PostgreSQL, on DuckDB and through pgwide; then again beside writes.
+"""Run the Star Schema Benchmark on PostgreSQL, on DuckDB and through pgwide; then again beside writes; then TPC-H.
 
 Exits with 1 on a wrong answer or a missed goal.
 """
@@ -6,14 +6,14 @@ Exits with 1 on a wrong answer or a missed goal.
 import argparse
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 
 import psycopg
 
 from bench import originals, tuning
 from bench.comparison import compare
-from bench.loading import ForeignDataError
+from bench.loading import ForeignDataError, GeneratorError, own_database
 from bench.options import at_least, setting
 from bench.paced_load import LoadError
 from bench.peers import scalar
@@ -21,17 +21,22 @@ from bench.progress import log
 from bench.report import Outcome
 from bench.ssb.workload import CLUSTER_BY, MIN_SPEEDUP, star_schema
 from bench.testbed import Testbed, set_up
+from bench.tpch.workload import tpch
 from bench.under_load import read_under_load
 from bench.upkeep import measure_upkeep
+from bench.workload import Workload
 from proxy.demo.postgres import ServerError, ThrowawayServer
 
 # Upkeep is last because its dead rows would slow PostgreSQL's side of any comparison after it.
-_PARTS = ("reads", "fact-writes", "dimension-writes", "upkeep")
+_SSB_PARTS = ("reads", "fact-writes", "dimension-writes", "upkeep")
+_PARTS = (*_SSB_PARTS, "tpch")
+_TPCH_DATABASE = "pgwide_tpch"  # The two benchmarks have tables of the same names.
 
 
 def main() -> int:
     options = _parser().parse_args()
-    workload = star_schema(options.scale, options.cluster_by, options.min_speedup)
+    ssb_workload = star_schema(options.scale, options.cluster_by, options.min_speedup)
+    tpch_workload = tpch(options.scale)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     failures: list[str] = []
@@ -39,12 +44,13 @@ def main() -> int:
         try:
             url = options.postgres
             if url is None:
-                url = stack.enter_context(ThrowawayServer(tuning.server_settings([workload]))).url()
-            with set_up(workload, url, dict(options.set)) as testbed:
-                for part, outcome in _run_parts(testbed, options):
-                    print(outcome.markdown, end="\n\n", flush=True)
-                    failures += [f"{part}: {failure}" for failure in outcome.failures]
-        except (ServerError, ForeignDataError, LoadError, psycopg.Error) as error:
+                # Sized for both, so that a kept server suits any part.
+                settings = tuning.server_settings([ssb_workload, tpch_workload])
+                url = stack.enter_context(ThrowawayServer(settings)).url()
+            for part, outcome in stack.enter_context(closing(_run(url, ssb_workload, tpch_workload, options))):
+                print(outcome.markdown, end="\n\n", flush=True)
+                failures += [f"{part}: {failure}" for failure in outcome.failures]
+        except (ServerError, ForeignDataError, GeneratorError, LoadError, psycopg.Error) as error:
             failures.append(str(error))
         except KeyboardInterrupt:
             return 130
@@ -58,14 +64,25 @@ def main() -> int:
     return 1 if failures else 0
 
 
-def _run_parts(testbed: Testbed, options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:
-    parts = options.only
+def _run(
+    url: str, ssb_workload: Workload, tpch_workload: Workload, options: argparse.Namespace
+) -> Generator[tuple[str, Outcome]]:
+    """One testbed at a time, so that the other's proxy holds no memory and takes no turn on the cores."""
+    if ssb_parts := set(options.only) & set(_SSB_PARTS):
+        with set_up(ssb_workload, url, dict(options.set)) as testbed:
+            yield from _run_ssb(testbed, ssb_parts, options)
+    if "tpch" in options.only:
+        with set_up(tpch_workload, own_database(url, _TPCH_DATABASE), dict(options.set)) as testbed:
+            yield "tpch", compare(testbed, options.runs)
+
+
+def _run_ssb(testbed: Testbed, parts: set[str], options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:
     if "reads" in parts:
         yield "reads", compare(testbed, options.runs)
-    if set(parts) == {"reads"}:
+    if parts == {"reads"}:
         return
     if scalar(testbed.postgres, "SHOW wal_level") != "logical":
-        raise ServerError("the parts that write need wal_level=logical; set it, or use --only reads")
+        raise ServerError("the parts that write need wal_level=logical; set it, or use --only reads tpch")
 
     log("saving the rows that will be changed")
     shares = originals.save(testbed.postgres, testbed.workload.writes, count=3)
@@ -84,8 +101,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--runs", type=at_least(1, int), default=5, help="timed runs of each query (default: %(default)s)")
     add("--loaded-runs", type=at_least(1, int), default=15, help="likewise, beside writes (default: %(default)s)")
     add("--only", metavar="PART", nargs="+", choices=_PARTS, default=_PARTS, help="some of: %(choices)s")
-    add("--min-speedup", type=float, default=MIN_SPEEDUP, help="over PostgreSQL, read-only (default: %(default)s)")
-    add("--cluster-by", metavar="COLUMNS", default=CLUSTER_BY, help="of the cache (default: %(default)s)")
+    add("--min-speedup", type=float, default=MIN_SPEEDUP, help="of the part reads (default: %(default)s)")
+    add("--cluster-by", metavar="COLUMNS", default=CLUSTER_BY, help="of SSB's cache (default: %(default)s)")
     add(
         "--set",
         metavar="NAME=VALUE",
@@ -96,7 +113,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     server = parser.add_mutually_exclusive_group()
     server.add_argument("--keep", action="store_true", help="keep the loaded server running until Ctrl-C")
-    server.add_argument("--postgres", metavar="URL", help="use this database, and load it if it is empty")
+    server.add_argument(
+        "--postgres",
+        metavar="URL",
+        help=f"use this database, and {_TPCH_DATABASE} beside it for TPC-H; load each if it is empty",
+    )
     return parser
 
 

@@ -2,16 +2,29 @@
 
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import duckdb
 from psycopg import sql
 
-from bench.peers import Postgres, scalar
+from bench.peers import Postgres, connect, scalar
 from bench.workload import Table, Workload
 
 
 class ForeignDataError(Exception):
     """The database holds tables with the workload's names but not its data. They are never replaced."""
+
+
+class GeneratorError(Exception):
+    """The program that makes a workload's data is missing, or failed."""
+
+
+def own_database(url: str, name: str) -> str:
+    """The URL of the database `name` on the server of `url`. It is created if it is missing."""
+    with connect(url) as postgres:
+        if not postgres.execute("SELECT 1 FROM pg_database WHERE datname = %s", (name,)).fetchall():
+            postgres.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+    return urlsplit(url)._replace(path=f"/{name}").geturl()
 
 
 def generate(workload: Workload, directory: Path) -> duckdb.DuckDBPyConnection:
