@@ -20,7 +20,10 @@ BAD_COMMANDS = {
     "CREATE CACHE x FOR TABLE pg_tables": "42809",
     "CREATE CACHE x CLUSTER BY (nothing) FOR TABLE sale": "42703",
     "CREATE CACHE x CLUSTER BY (name) AS SELECT * FROM sale JOIN city a USING (city_id) JOIN city b ON b.city_id = amount": "42702",  # noqa: E501
-    "CREATE CACHE x AS SELECT count(*) FROM sale": "0A000",
+    "CREATE CACHE x AS SELECT rank() OVER (ORDER BY amount) FROM sale": "0A000",
+    "CREATE CACHE x AS SELECT max(n) FROM (SELECT count(*) AS n FROM sale GROUP BY day) AS t": "0A000",
+    f"CREATE CACHE x AS SELECT 1 FROM sale GROUP BY CUBE ({', '.join(f'amount % {n}' for n in range(2, 11))})": "54000",
+    "CREATE CACHE x AS SELECT amount, GROUPING_ID() FROM sale GROUP BY day": "42803",
     "CREATE CACHE x AS SELECT * FROM sale LIMIT 5": "0A000",
     "CREATE CACHE x AS SELECT * FROM sale, city": "0A000",
     "CREATE CACHE x USING orc FOR TABLE sale": "0A000",
@@ -132,7 +135,7 @@ def test_modes(shared_sales):
     client.must("SET LOCAL pgwide.mode = force")
     assert route(lookup) == route(TOTALS) == "cache:c"
     client.must("COMMIT")
-    assert route(TOTALS) == "cache:c"
+    assert route("SELECT max(md5(repeat(day::text, 100))) FROM sale, generate_series(1, 20)") == "cache:c"
     assert route("SELECT sale_id, sum(amount) FROM sale GROUP BY 1") == "postgres:too_many_rows"
     client.must("SET pgwide.mode = 'off'")
     assert route(TOTALS) == "postgres:mode_off"

@@ -2,7 +2,7 @@
 
 A case in `laws/*.txt` has `given:` statements to run on `laws/schema.sql`, a `cache:` (a select, or
 TABLE and a fact) and a `query:`. It `refuses:` with a reason, or else is answered from the cache, with
-a `proof:` step if one is named, reading only the tables that it `joins back:`.
+a `proof:` step if one is named, reading only the tables that it `joins back:`, from PostgreSQL or from mirrors.
 """
 
 import itertools
@@ -51,6 +51,7 @@ def test_case(db, case):
     steps = defaultdict(list)
     for step, detail in db.proxied.must(f"EXPLAIN CACHE {query}").text:
         steps[step].append(detail)
-    assert ", ".join(steps["joined back"]) == "".join(case["joins back"])
+    from_mirrors = [detail.rpartition(" ")[2] for detail in steps["mirror"]]
+    assert ", ".join(steps["joined back"] + from_mirrors) == "".join(case["joins back"])
     assert all(wanted in "\n".join(steps["proof"]) for wanted in case["proof"])
     assert bool(steps["reason"]) == bool(steps["hint"]) == bool(case["refuses"])

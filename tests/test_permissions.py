@@ -77,6 +77,12 @@ def test_shadowed_names(sales):
     shadow("CREATE OPERATOR = (function = int4ne, leftarg = int, rightarg = int)", TOTALS, "postgres:shadowed_name")
     shadow("CREATE FUNCTION abs(int) RETURNS int STABLE RETURN 2", "SELECT sum(abs(amount)) FROM sale", "cache")
     shadow(
+        "CREATE FUNCTION date_trunc(text, date) RETURNS date STABLE RETURN $2 + 1",
+        "SELECT date_trunc('month', day), count(*) FROM sale GROUP BY 1",
+        "cache",
+    )
+    shadow("CREATE DOMAIN int8 AS text", "SELECT max(amount::int8) FROM sale WHERE amount < 20", "cache")
+    shadow(
         "CREATE FUNCTION f(int) RETURNS int VOLATILE RETURN 1",
         "SELECT sum(f(amount)) FROM sale",
         "postgres:unsafe_function",

@@ -26,6 +26,15 @@ ANSWERED = [
     "SELECT count(*) FROM sale WHERE amount = ANY (ARRAY[1, 2]) UNION ALL SELECT count(*) FROM city ORDER BY 1",
     "WITH t AS (SELECT day, sum(amount) s FROM sale GROUP BY 1) SELECT day FROM t WHERE s = (SELECT max(s) FROM t)",
     "SELECT count(*) FROM sale WHERE day < now() - interval '1 day 02:00' AND |/ amount + 5 > 3",
+    "WITH t AS (SELECT sum(amount / 7.0::float8) s FROM sale) SELECT a.s = b.s FROM t a, t b",
+    "SELECT label, count(*) FROM sale JOIN (VALUES (1, 'a'), (2, NULL)) v (city_id, label) USING (city_id) GROUP BY 1",
+    "SELECT n, count(sale_id) FROM generate_series(95, 105) n LEFT JOIN sale ON amount = n GROUP BY 1",
+    "SELECT step, count(*) FROM sale, generate_series(1, city_id) AS step GROUP BY 1",
+    "SELECT k, count(*) FROM (SELECT 2 AS k, 'x' AS t, amount FROM sale) s GROUP BY k, t ORDER BY k",
+    "SELECT name, count(one) FROM city LEFT JOIN (SELECT 1 AS one, amount FROM sale) s ON amount = -city_id GROUP BY 1",
+    "SELECT count(*) FROM (SELECT max(amount) FROM sale WHERE amount < 0) AS one_row",
+    "SELECT name, (SELECT count(*) FROM sale WHERE city_id = city.city_id AND amount < city_id - 1) FROM city",
+    "SELECT name, (SELECT max(amount) FROM sale WHERE amount < city.city_id * 10) FROM city",
     f"SELECT sum({NESTED_CASE}), sum({NESTED_COALESCE}) FROM sale",
 ]
 REFUSED = {
@@ -40,8 +49,9 @@ REFUSED = {
     "SELECT count(xmin) FROM sale": "unsupported_sql",
     "SELECT (SELECT max(sale.amount)) FROM sale": "unsupported_sql",
     "SELECT 1 FROM sale WINDOW w AS (ORDER BY sum(amount))": "unsupported_sql",
-    "WITH t AS (SELECT sum(amount / 8.0::float8) s FROM sale) SELECT a.s = b.s FROM t a, t b": "unsupported_sql",
-    "SELECT count(*) FROM sale, pg_tables WHERE tablename = 'city'": "unsupported_relation",
+    "SELECT count(*) FROM sale, pg_class WHERE relname = 'city'": "unsupported_relation",
+    "SELECT count(*) FROM sale, LATERAL (SELECT amount) AS t": "unsupported_sql",
+    "SELECT count(*) FROM sale, unnest(ARRAY[ROW(1, 2)]) AS t(a int, b int)": "unsupported_sql",
     "SELECT count(*) FROM sale; SELECT 1": "not_a_select",
     "SELECT " + "+".join(["1"] * 120) + " FROM sale WHERE sale_id = 1": "unsupported_sql",
 }

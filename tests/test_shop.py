@@ -29,7 +29,9 @@ def expecting_cache(*patterns):
 # By setup, the cases that a cache must answer. The rest may take any route.
 FROM_CACHE = {
     "flat": expecting_cache("preserved/*"),
-    "wide": expecting_cache("preserved/*") | named("joins/left_*", "joins/role_*", "semantics/collated_*"),
+    "cube": expecting_cache("cube/*"),
+    "wide": expecting_cache("preserved/*", "dashboards/*")
+    | named("joins/left_*", "joins/role_*", "semantics/collated_*"),
 }
 
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
 
+import psycopg
+
 from bench.consistency.checker import Checker
 from bench.consistency.endpoint import Endpoint, Session, Unreachable
 from bench.consistency.reads import READS, Read
@@ -16,9 +18,8 @@ from bench.consistency.waiting import POLL_SECONDS, TIMEOUT_SECONDS, Abandoned
 from bench.peers import is_cached, last_route
 from bench.workload import Row
 
-# The tables are so small that auto mode would leave them to PostgreSQL, if it knew their true cost.
-AUTOMATIC = {"cpu_tuple_cost": "1000", "jit": "off", "max_parallel_workers_per_gather": "0"}
-_FORCED = AUTOMATIC | {"pgwide.mode": "force"}  # The proxy shares one session's estimate with the others.
+FORCED = {"pgwide.mode": "force"}  # The tables are so small that auto mode would leave them to PostgreSQL.
+_IMPATIENT = FORCED | {"statement_timeout": "300ms"}
 
 _WRITERS_PER_ENDPOINT = 2
 _READERS = 2
@@ -36,7 +37,7 @@ def checked_read(session: Session, read: Read, checker: Checker) -> tuple[list[R
 
 
 class Clients:
-    """Readers are forced, so they wait for a cache. Writers never do, and so keep writing while one is rebuilt."""
+    """Readers wait for a cache. Writers soon give up on their reads, and so keep writing while one is rebuilt."""
 
     def __init__(self, direct: Endpoint, proxied: Endpoint, checker: Checker, random: Random) -> None:
         self._checker = checker
@@ -47,10 +48,10 @@ class Clients:
         self._pauses: dict[Session, float] = {}
 
         steps = [
-            partial(self._write_then_read, self._session(endpoint, {}), self._session(proxied, AUTOMATIC))
+            partial(self._write_then_read, self._session(endpoint, {}), self._session(proxied, _IMPATIENT))
             for endpoint in (direct, proxied) * _WRITERS_PER_ENDPOINT
         ]
-        steps += [partial(self._read, self._session(proxied, _FORCED)) for _ in range(_READERS)]
+        steps += [partial(self._read, self._session(proxied, FORCED)) for _ in range(_READERS)]
         # Daemons, so that a proxy that hangs cannot keep the run from reporting it.
         self._threads = [
             threading.Thread(target=self._repeat, args=(step, Random(random.getrandbits(64))), daemon=True)
@@ -107,7 +108,8 @@ class Clients:
         """A read right after a commit is the likeliest to be stale."""
         with suppress(Unreachable), writing.connection() as connection:
             transact(connection, random, self._checker)
-        self._read(reading, random)
+        with suppress(psycopg.errors.QueryCanceled):
+            self._read(reading, random)
 
     def _read(self, session: Session, random: Random) -> None:
         (read,) = random.choices(READS, _WEIGHTS)

@@ -7,6 +7,10 @@ from bench.consistency.books import BOOKS, REGIONS, TO_REGION, Journal
 CACHES = (
     "CREATE CACHE sale_wide FOR TABLE sale",
     "CREATE CACHE refund_wide FOR TABLE refund",
+    f"""CREATE CACHE sale_cube USING parquet AS
+        SELECT sale.book, region_name, max(sale.commits), sum(amount), count(*), min(charged), max(charged),
+               sum(sale_id)
+        FROM sale {TO_REGION} GROUP BY ROLLUP (sale.book, region_name)""",
 )
 
 
@@ -22,17 +26,25 @@ class Read:
     sql: str
     rows: int | None = BOOKS  # None if it varies.
     needs_quiet: bool = False  # A cache need answer it only while nobody writes.
+    cache: str | None = None  # The one that must answer it then.
 
 
 READS = (
     Read("totals", Journal.SALE, "SELECT book, max(commits), sum(amount), count(*) FROM sale GROUP BY book"),
-    Read("fees", Journal.REFUND, "SELECT book, max(commits), sum(fee), count(*) FROM refund GROUP BY book"),
+    Read(
+        "fees",
+        Journal.REFUND,
+        """SELECT book, max(commits), sum(fee), count(*), percentile_disc(0.5) WITHIN GROUP (ORDER BY fee)
+           FROM refund GROUP BY book""",
+    ),
     Read(
         "regions",
         Journal.SALE,
-        f"""SELECT sale.book, max(sale.commits), sum(amount), region_name, count(*), sum(sale_id)
+        f"""SELECT sale.book, max(sale.commits), sum(amount), region_name, count(*), sum(sale_id), min(charged),
+                   max(charged)
             FROM sale {TO_REGION} GROUP BY sale.book, region_name""",
         rows=BOOKS * REGIONS,
+        cache="sale_cube",
     ),
     Read(
         "cities",

@@ -11,7 +11,7 @@ from random import Random
 
 from bench.consistency import books
 from bench.consistency.checker import Checker
-from bench.consistency.clients import AUTOMATIC, Clients, checked_read
+from bench.consistency.clients import FORCED, Clients, checked_read
 from bench.consistency.endpoint import Endpoint, Session
 from bench.consistency.reads import CACHES, READS, Read
 from bench.consistency.waiting import POLL_SECONDS, TIMEOUT_SECONDS, Abandoned
@@ -36,8 +36,7 @@ class Rig:
 
         self._direct, self._proxied = Endpoint(self.server.url), Endpoint(self.proxy.url)
         self.administrator = stack.enter_context(closing(Session(self._direct)))
-        # In auto mode, so that nothing it does asks for a cache to be brought back.
-        self._observer = stack.enter_context(closing(Session(self._proxied, AUTOMATIC)))
+        self._observer = stack.enter_context(closing(Session(self._proxied, FORCED)))
         self.clients = Clients(self._direct, self._proxied, self._checker, random)
 
     def create_caches(self) -> None:
@@ -84,6 +83,7 @@ class Rig:
         self._wait_for_more(lambda: self.score.reads, count, "a read")
 
     def wait_for_caches(self) -> None:
+        self.wait_until(self._are_ready, "the caches to come back")
         for read in READS:
             if not read.needs_quiet:
                 self.wait_until(partial(self._is_served, read), f'a cache to answer "{read.name}"')
@@ -104,6 +104,10 @@ class Rig:
         while not reached(goal):
             self.wait_until(partial(reached, counter() + 1), what)
 
+    def _are_ready(self) -> bool:
+        with self._observer.connection() as connection:
+            return [state for _, state, *_ in connection.execute("SHOW CACHES")] == ["ready"] * len(CACHES)
+
     def _is_served(self, read: Read, *, compare: bool = False) -> bool:
         rows, route = checked_read(self._observer, read, self._checker)
         if compare:
@@ -113,4 +117,4 @@ class Rig:
                 self.score.torn.append(
                     f'"{read.name}" from {route} has {list(actual - expected)} for {list(expected - actual)}'
                 )
-        return is_cached(route)
+        return is_cached(route) and (not compare or read.cache in (None, route.removeprefix("cache:")))

@@ -1,0 +1,66 @@
+"""Choosing between a cache and PostgreSQL, remembering plans, and saying what was passed through."""
+
+import pytest
+
+from accelerator.routing import Record, estimated_seconds
+from accelerator.shape import spelling
+from rewriter.refusal import Refusal
+
+
+def misses(client):
+    return {
+        (reason, statement): int(calls) for _, calls, reason, statement, *_ in client.must("SHOW CACHE MISSES").text
+    }
+
+
+def test_misses_are_ranked_by_time_and_hold_no_literals(sales):
+    for secret in (41, 42):
+        sales.proxied.must(
+            f"/* run {secret} */ SELECT count(*) FROM sale WHERE random() < {secret} AND amount IN (1, 2)"
+        )
+    assert sales.proxied.extended("SELECT pg_sleep($1), 'secret'", ["0.3"]).error is None
+    sales.proxied.must("SELECT count(*) FROM sale")
+    assert list(misses(sales.proxied).items()) == [
+        (("no_cache", "SELECT pg_sleep($1), ?"), 1),
+        (("unsafe_function", "SELECT count(*) FROM sale WHERE random() < ? AND amount IN (?, ...)"), 2),
+    ]
+    sales.direct.must(f"CREATE ROLE stranger_to_{sales.name}")
+    sales.proxied.must(f"SET ROLE stranger_to_{sales.name}")
+    assert sales.proxied.simple("SHOW CACHE MISSES").sqlstate == "42501"
+
+
+def test_comments_and_literals_do_not_change_a_shape():
+    first = spelling(b"-- user 7\nSELECT a/**/b, 'x' FROM t WHERE c IN (1, 2.5) /* 9 */")
+    second = spelling(b"SELECT a b,  'y--' FROM t\nWHERE c IN (3, 4, 5)")
+    assert first.bare == b"SELECT a b, 'x' FROM t WHERE c IN (1, 2.5)"
+    assert first.shape == second.shape == "SELECT a b, ? FROM t WHERE c IN (?, ...)"
+
+
+def test_statements_of_one_shape_each_get_their_own_answer(shared_sales):
+    for low, name in ((1, "Oslo"), (50, "Lima"), (10**10, "Lima"), (2.5, "nowhere"), (1, "Oslo")):
+        shared_sales.check(
+            f"/* {low} */ SELECT day, sum(amount) FROM sale JOIN city USING (city_id) "
+            f"WHERE amount > {low} AND name = '{name}' GROUP BY 1"
+        )
+    for position in (1, 2):
+        shared_sales.check(f"SELECT city_id, sum(amount % 7) FROM sale GROUP BY 1 ORDER BY {position}", ordered=True)
+
+
+def test_each_way_is_tried_when_it_might_win_and_the_faster_is_kept():
+    record = Record()
+    record.estimate.add(0.1)
+    record.check_worth_it()
+    record.in_cache.add(0.3)
+    with pytest.raises(Refusal, match="estimated"):
+        record.check_worth_it()
+    record.in_postgres.add(0.9)
+    record.check_worth_it()
+    for _ in range(2):
+        record.in_postgres.add(0.2)
+    with pytest.raises(Refusal, match="measured"):
+        record.check_worth_it()
+
+
+def test_an_index_lookup_is_not_priced_as_if_it_read_from_disk():
+    lookup = {"Node Type": "Index Scan", "Total Cost": 4000, "Plan Rows": 1000}
+    assert estimated_seconds(lookup) < estimated_seconds(lookup | {"Node Type": "Seq Scan"}) / 10
