@@ -41,6 +41,6 @@ class Misses:
         entry.seconds += seconds
 
     def add_relayed(self, sql: bytes, reason: Reason, seconds: float) -> None:
-        if seconds >= _LEAST_SECONDS and len(sql) <= MAX_SQL_BYTES:
+        if seconds >= _LEAST_SECONDS and len(sql) <= MAX_SQL_BYTES and (spelled := spelling(sql)):
             hint = "CREATE CACHE name FOR TABLE fact." if reason is Reason.NO_CACHE else None
-            self.add(Miss(spelling(sql).shape, reason, hint=hint), seconds)
+            self.add(Miss(spelled.shape, reason, hint=hint), seconds)

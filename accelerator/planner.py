@@ -1,7 +1,13 @@
-"""From a probed statement to a plan: the rewriter's stages, with PostgreSQL asked in between."""
+"""From a probed statement to a plan: the rewriter's stages, with PostgreSQL asked in between.
 
+Each stage is remembered. A statement that differs from an earlier one in its comments skips them all, and one that
+differs in its filters' constants takes over that one's tree and plan.
+"""
+
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from accelerator.detour import Detour
 from accelerator.head_start import Guess
@@ -9,24 +15,26 @@ from accelerator.memo import Memo
 from accelerator.probe import Probe, Request
 from accelerator.routing import Record
 from accelerator.session_facts import read_shadowed_types, read_views, read_zone
-from accelerator.shape import spelling
+from accelerator.shape import Spelling, spelling
 from catalog.routines import Routine
 from pgwire.errors import PgError
 from pgwire.frontend import BINARY, Bind
 from rewriter.bind import Bound, Names, bind
 from rewriter.needs import Answers, Constant, Needs, ZoneWanted, needs, privilege_checks
-from rewriter.parse import Statement, parse
+from rewriter.parse import Statement, is_moment, parse
 from rewriter.plan import Plan, plan
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
 from rewriter.routines import check_routines
 from rewriter.simplify import simplify
 from rewriter.tree import Call, Cast, Expr, Parameter, walk
+from rewriter.variants import Outline, replanned, slots_in, with_literals
 from rewriter.views import by_name
 from store.freshness import Views
 from store.store import Store
 
 MAX_SQL_BYTES = 256 << 10
+_MOST_MODELS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +50,9 @@ class Shape:
 class Parsed:
     """A statement, whatever its comments."""
 
-    statement: Statement
+    sql: bytes
+    spelling: Spelling | None
+    statement: Statement  # Its tree may be another's of the same template.
     shape: Shape
     guess: Guess = field(default_factory=Guess)
     setback: tuple[Hashable, float, Refusal] | None = None  # For which caches and until when it is not tried again.
@@ -51,6 +61,7 @@ class Parsed:
 @dataclass(slots=True, eq=False)
 class Planned:
     plan: Plan
+    basis: tuple["_Analysed", Answers]
     calls_readers: bool  # A user's function in it may read tables, at any of its steps.
     exceeds_rows: int = -1  # It has been seen to give more partial rows than this.
 
@@ -59,7 +70,7 @@ class Planned:
         return self.calls_readers or bool(self.plan.joined_back)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class _Analysed:
     bound: Bound
     needs: Needs
@@ -67,6 +78,29 @@ class _Analysed:
     types_sql: bytes
     checks_sql: tuple[bytes, ...]
     types: dict[Expr, int] | None = None  # Kept if the tables alone decide them.
+    model: "_Model | None" = None
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline.of(self.bound.query)
+
+
+@dataclass(slots=True, eq=False)
+class _Model:
+    """A statement that others of its template can be made from."""
+
+    spelling: Spelling
+    analysed: _Analysed
+    slots: set[int]
+    planned: tuple[Hashable, Planned] | None = None  # The latest that was made in full, and for which caches.
+
+    def variant(self, spelled: Spelling) -> _Analysed | None:
+        changes = spelled.changes_from(self.spelling)
+        literals = {slot: literal for slot, literal in changes.items() if literal and slot in self.slots}
+        if len(literals) < len(changes):
+            return None
+        bound = replace(self.analysed.bound, query=with_literals(self.analysed.bound.query, literals))
+        return _with_needs(bound, self.analysed.checks_sql, self)
 
 
 class Planner:
@@ -75,6 +109,8 @@ class Planner:
         self._by_text: Memo[Parsed] = Memo()
         self._parsed: Memo[Parsed] = Memo()
         self._shapes: Memo[Shape] = Memo()
+        self._templates: Memo[Statement] = Memo()
+        self._models: Memo[deque[_Model]] = Memo()
         self._analysed: Memo[_Analysed] = Memo()
         self._planned: Memo[Planned | ZoneWanted] = Memo()
 
@@ -83,28 +119,50 @@ class Planner:
             raise unsupported("A statement this long")
 
         def read() -> Parsed:
-            bare, shape = spelling(sql)
-            known = self._shapes.now(shape or sql, lambda: Shape(shape))
-            return self._parsed.now(bare, lambda: Parsed(parse(sql.decode()), known))
+            if (spelled := spelling(sql)) is None:
+                return Parsed(sql, None, parse(sql.decode()), Shape(""))
+            return self._parsed.now((spelled.template, spelled.literals), lambda: self._first_seen(sql, spelled))
 
         try:
             return await self._by_text.get(sql, read)
         except UnicodeError as error:
             raise Refusal(Reason.ERROR, "The statement is not valid UTF-8.") from error
 
+    def _first_seen(self, sql: bytes, spelled: Spelling) -> Parsed:
+        try:
+            statement = self._templates.now(spelled.template, lambda: parse(sql.decode()))
+        except Refusal:  # It may have been for a literal.
+            statement = parse(sql.decode())
+        texts = (each.decode() for each in spelled.literals)  # Escapes could spell any word.
+        statement = replace(statement, names_a_moment=any(is_moment(text) or text[0] in "Ee" for text in texts))
+        return Parsed(sql, spelled, statement, self._shapes.now(shape := spelled.shape, lambda: Shape(shape)))
+
     async def plan(self, detour: Detour, request: Request, parsed: Parsed, probe: Probe, views: Views) -> Planned:
         analysed, routines = await self._analyse(detour, parsed, probe, views)
         constants, types = await _ask(detour, request, analysed, probe.parameter_types)
         user_routines = frozenset(each.name for each in routines if each.user_defined)
         answers = Answers(constants, types, probe.parameter_types, user_routines, can_ask=True)
-        caches = list(views.by_table)
+        caches, calls_readers = tuple(views.by_table), any(each.may_read_tables for each in routines)
+        model = analysed.model
+        earlier = model.planned[1] if model and model.planned and model.planned[0] == caches else None
+        zones = {
+            wanted: await read_zone(detour, probe, wanted) for wanted in (earlier.basis[1].zones if earlier else ())
+        }
+        answers = replace(answers, zones=zones)
 
         def make_plan() -> Planned | ZoneWanted:
+            if earlier:
+                old = earlier.basis[0].outline, earlier.basis[1]
+                if made := replanned(earlier.plan, old, (analysed.outline, answers), caches):
+                    return Planned(made, (analysed, answers), calls_readers)
             try:
                 made = plan(analysed.bound, caches, answers, self._store.engine.capabilities)
             except ZoneWanted as wanted:
                 return ZoneWanted(wanted.name, wanted.years)
-            return Planned(made, any(each.may_read_tables for each in routines))
+            planned = Planned(made, (analysed, answers), calls_readers)
+            if model:
+                model.planned = caches, planned
+            return planned
 
         known = (analysed, *caches, *answers.constants.values(), *answers.types.values(), answers.parameter_types)
         while True:
@@ -122,9 +180,7 @@ class Planner:
         relations = by_name(probe.oids, reached)
         oids = probe.oids | {name: each.oid for name, each in relations.items()}
         definitions = {
-            name: (each.table, (await self.parse(each.definition.encode())).statement)
-            for name, each in relations.items()
-            if each.definition
+            name: (each.table, await self._view(each.definition)) for name, each in relations.items() if each.definition
         }
         statement = (
             parsed.statement.with_views(each for _, each in definitions.values()) if reached else parsed.statement
@@ -140,12 +196,26 @@ class Planner:
 
             def analyse() -> _Analysed:
                 check_routines(statement, routines)
+                spelled = parsed.spelling
+                models = self._models.now((spelled and spelled.template, meaning), lambda: deque(maxlen=_MOST_MODELS))
+                for model in list(models) if spelled else ():
+                    if spelled and (variant := model.variant(spelled)):
+                        return variant
                 aggregates = frozenset(routine.name for routine in routines if routine.aggregate)
-                seals = any(each.is_hidden for each in reached)
-                return _analysed(bind(statement, Names(tables, aggregates, definitions, seals, shadowed)))
+                names = Names(tables, aggregates, definitions, any(each.is_hidden for each in reached), shadowed)
+                bound = bind(parse(parsed.sql.decode()), names, spelled.slots if spelled else {})
+                checks = tuple(render(each).encode() for each in privilege_checks(bound.query))
+                analysed = _with_needs(replace(bound, query=simplify(bound.query)), checks, None)
+                if spelled:
+                    analysed.model = _Model(spelled, analysed, slots_in(bound.query))
+                    models.appendleft(analysed.model)
+                return analysed
 
-            key = parsed, tuple(tables.items()), tuple(relations.items()), reached, routines, shadowed
-            return await self._analysed.get(key, analyse), routines
+            meaning = tuple(tables.items()), tuple(relations.items()), reached, routines, shadowed
+            return await self._analysed.get((parsed, meaning), analyse), routines
+
+    async def _view(self, definition: str) -> Statement:
+        return await self._templates.get(definition, lambda: parse(definition))
 
     async def _routines(
         self, shape: Shape, statement: Statement, version: Hashable, schemas: tuple[str, ...]
@@ -158,10 +228,13 @@ class Planner:
         return routines
 
 
-def _analysed(bound: Bound) -> _Analysed:
-    checks = tuple(render(each).encode() for each in privilege_checks(bound.query))
-    wanted = needs((simple := replace(bound, query=simplify(bound.query))).query)
-    return _Analysed(simple, wanted, render(wanted.constants).encode(), render(wanted.types).encode(), checks)
+def _with_needs(bound: Bound, checks_sql: tuple[bytes, ...], model: _Model | None) -> _Analysed:
+    wanted = needs(bound.query)
+    constants_sql, types_sql = (render(each).encode() for each in (wanted.constants, wanted.types))
+    analysed = _Analysed(bound, wanted, constants_sql, types_sql, checks_sql, model=model)
+    if model and wanted.types == model.analysed.needs.types:
+        analysed.types = model.analysed.types
+    return analysed
 
 
 async def _ask(

@@ -6,31 +6,52 @@ from typing import NamedTuple
 import postgast
 from postgast import pg_query_pb2 as pg
 
+from rewriter.tree import Literal, Number, String
+
 _COMMENTS = (pg.SQL_COMMENT, pg.C_COMMENT)
-_LITERALS = (pg.ICONST, pg.FCONST, pg.SCONST, pg.USCONST, pg.BCONST, pg.XCONST)
-_LISTS = re.compile(rb"\?(?: ?, ?\?)+")
+_LITERALS = (pg.ICONST, pg.FCONST, pg.SCONST, pg.BCONST, pg.XCONST)
+_LISTS = re.compile(rb"\0\d+(?: ?, ?\0\d+)+")
+_MARKS = re.compile(rb"\0\d+")
+_PLAIN_STRING, _PLAIN_NUMBER = re.compile(rb"'(?:[^']|'')*'"), re.compile(rb"(?:0|[1-9]\d*)(?:\.\d+)?")
 
 
 class Spelling(NamedTuple):
-    bare: bytes  # It means the same as the statement.
-    shape: str
+    template: bytes  # With only the kind of each literal.
+    literals: tuple[bytes, ...]
+    slots: dict[int, int]  # For the place in the text of each literal, its number. They count from 1.
+
+    @property
+    def shape(self) -> str:
+        """For people, and alike for lists of any length."""
+        return _MARKS.sub(b"?", _LISTS.sub(b"?, ...", self.template)).decode()
+
+    def changes_from(self, other: "Spelling") -> dict[int, Literal | None]:
+        """By slot, its literals that are not the other's. None for one that only the parser can read."""
+        pairs = enumerate(zip(self.literals, other.literals, strict=True), 1)
+        return {slot: _literal(own, slot) for slot, (own, theirs) in pairs if own != theirs}
 
 
-def spelling(sql: bytes) -> Spelling:
-    """A text that cannot be read is its own, with no shape."""
+def spelling(sql: bytes) -> Spelling | None:
+    if b"u&" in sql.lower():  # The lexer looks ahead after U&'...', and then a token's end cannot be trusted.
+        return None
     try:
         tokens = postgast.scan(sql.decode()).tokens
     except (postgast.PgQueryError, UnicodeError):
-        return Spelling(sql, "")
-    bare: list[bytes] = []
-    shape: list[bytes] = []
-    end = 0
+        return None
+    template: list[bytes] = []
+    literals, slots, end = [], {}, 0
     for token in tokens:
         if (kind := token.token) not in _COMMENTS:
             start = token.start
-            gap, text = b" " if start > end and bare else b"", sql[start : (end := token.end)]
-            bare += gap, text
-            shape += gap, b"?" if kind in _LITERALS else text
-    # Where the lexer has looked ahead, as after U&'...', a token's end cannot be trusted.
-    is_plain = b"u&" not in sql.lower()
-    return Spelling(b"".join(bare) if is_plain else sql, _LISTS.sub(b"?, ...", b"".join(shape)).decode() * is_plain)
+            gap, text = b" " if start > end and template else b"", sql[start : (end := token.end)]
+            if kind in _LITERALS:
+                literals.append(text)
+                slots[start], text = len(literals), b"\0%d" % kind
+            template += gap, text
+    return Spelling(b"".join(template), tuple(literals), slots)
+
+
+def _literal(text: bytes, slot: int) -> Literal | None:
+    if _PLAIN_STRING.fullmatch(text):
+        return String(text[1:-1].replace(b"''", b"'").decode(), slot)
+    return Number(text.decode(), slot) if _PLAIN_NUMBER.fullmatch(text) else None

@@ -89,13 +89,13 @@ class Names:
     shadowed_types: frozenset[str] = frozenset()
 
 
-def bind(statement: Statement, names: Names) -> Bound:
-    return _Binder(names).query(statement.tree, Scope())
+def bind(statement: Statement, names: Names, slots: Mapping[int, int] = {}) -> Bound:
+    return _Binder(names, slots).query(statement.tree, Scope())
 
 
 class _Binder:
-    def __init__(self, names: Names) -> None:
-        self._names = names
+    def __init__(self, names: Names, slots: Mapping[int, int]) -> None:
+        self._names, self._slots = names, slots
         self._relations = 0
         self._shared: dict[int, tuple[Scope, Bound]] = {}  # CTEs, by id() of the scope that has each.
         self._in_view = False
@@ -136,7 +136,7 @@ class _Binder:
         select = Select(
             tuple(expr for _, expr in outputs),
             source.relation if source else None,
-            conjuncts(filter(None, [binder.optional(node.where_clause)])),
+            self._conditions(node.where_clause, binder),
             tuple(_group_item(item, binder, outputs) for item in node.group_clause),
             node.group_distinct,
             binder.optional(node.having_clause),
@@ -151,6 +151,10 @@ class _Binder:
             if any(isinstance(key, Aggregate) for key in walk(*keys)):  # It makes the select an aggregation.
                 raise unsupported("An aggregate in an unused window")
         return Bound(select, names)
+
+    def _conditions(self, node: pg.Node, binder: ExpressionBinder) -> tuple[Expr, ...]:
+        marking = binder if self._in_view else replace(binder, slots=self._slots)
+        return conjuncts(filter(None, [marking.optional(node)]))
 
     def _values(self, node: pg.SelectStmt, outer: Scope) -> Bound:
         if node.sort_clause or node.HasField("limit_count") or node.HasField("limit_offset"):
@@ -252,7 +256,7 @@ class _Binder:
         right = self._from_item(node.rarg, outer, [*before, left])
         both = _cross_join(left, right)
         binder = self._expressions(Scope(outer, both.entries, both.columns))
-        on = list(conjuncts(filter(None, [binder.optional(node.quals)])))
+        on = list(self._conditions(node.quals, binder))
 
         shared = strings(node.using_clause)
         if node.is_natural:

@@ -1,7 +1,7 @@
 """Binding expressions. The node types handled here are the allow-list: any other is refused."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from postgast import pg_query_pb2 as pg
 
@@ -70,13 +70,14 @@ class ExpressionBinder:
     aggregate_names: frozenset[str]
     shadowed_types: frozenset[str]
     bind_subquery: Callable[[pg.SelectStmt, Scope], Query]
+    slots: Mapping[int, int] = field(default_factory=dict)  # To mark literals with, by their place in the text.
 
     def bind(self, node: pg.Node) -> Expr:
         match kind := node.WhichOneof("node"):
             case "column_ref" if not node.column_ref.fields[-1].HasField("a_star"):
                 return self.scope.column(*strings(node.column_ref.fields))
             case "a_const":
-                return _constant(node.a_const)
+                return _constant(node.a_const, self.slots.get(node.a_const.location))
             case "param_ref":
                 return Parameter(node.param_ref.number)
             case "a_expr":
@@ -159,7 +160,7 @@ class ExpressionBinder:
         match name, left, right:
             case "=", Construct(Syntax.ROW, lefts), Construct(Syntax.ROW, rights):
                 # Rows nested in a row compare as values, in which NULLs are equal.
-                if not any(isinstance(field, Construct) and field.syntax is Syntax.ROW for field in lefts):
+                if not any(isinstance(each, Construct) and each.syntax is Syntax.ROW for each in lefts):
                     return Construct(Syntax.AND, tuple(Operator("=", p) for p in zip(lefts, rights, strict=True)))
         return Operator(name, (left, right))  # The parser has already turned LIKE and its kin into operators.
 
@@ -217,14 +218,14 @@ class ExpressionBinder:
         return Quantified(name, quantifier, self.bind(node.testexpr), query)
 
 
-def _constant(node: pg.A_Const) -> Expr:
+def _constant(node: pg.A_Const, slot: int | None) -> Expr:
     match node.WhichOneof("val"):
         case "ival":
-            return Number(str(node.ival.ival))
+            return Number(str(node.ival.ival), slot)
         case "fval":
-            return Number(node.fval.fval)
+            return Number(node.fval.fval, slot)
         case "sval":
-            return String(node.sval.sval)
+            return String(node.sval.sval, slot)
         case "boolval":
             return TRUE if node.boolval.boolval else FALSE
         case "bsval":

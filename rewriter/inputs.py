@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from catalog.types import Kind
 from rewriter.estimates import distinct
 from rewriter.lower import Lowering
-from rewriter.needs import is_row_local
+from rewriter.needs import Answers, is_row_local
 from rewriter.scalars import (
     BOOLEAN,
     COUNT,
@@ -20,10 +20,12 @@ from rewriter.scalars import (
     Nested,
     Op,
     Operation,
+    Origin,
     Output,
     Scalar,
     Stored,
     Value,
+    found,
     terms_of,
 )
 from rewriter.tree import Expr, Node, Ref, rebuild, refs, substitute
@@ -40,6 +42,7 @@ class Input:
     filter: tuple[Scalar, ...] = ()
     joins: tuple[Joined, ...] = ()
     nullable: bool = False  # An outer join in the finish may pad its side.
+    origins: tuple[Origin, ...] = ()
 
     def covers(self, expr: Expr) -> bool:
         columns = refs(expr)
@@ -49,20 +52,20 @@ class Input:
         return self.lowering.lower(expr) if self.covers(expr) else None
 
     def query(self, outputs: Sequence[Output] = (), *, grouped: bool) -> EngineQuery:
-        return EngineQuery(self.table, tuple(outputs), self.filter, grouped, self.joins)
+        return EngineQuery(self.table, tuple(outputs), self.filter, grouped, self.joins, origins=self.origins)
 
     def operands(self, expr: Expr) -> dict[Expr, Scalar]:
         """Its largest parts that the engine can evaluate."""
-        found: dict[Expr, Scalar] = {}
+        lowered: dict[Expr, Scalar] = {}
 
         def visit(node: Node) -> Node | None:
             if isinstance(node, Expr) and is_row_local(node) and (value := self.lower(node)):
-                found[node] = value
+                lowered[node] = value
                 return node
             return None
 
         rebuild(expr, visit)
-        return found
+        return lowered
 
     def lookup(self, expr: Expr, form: Form) -> Lookup | None:
         if not (isinstance(self.table, str) and not self.joins and self.covers(expr) and is_row_local(expr)):
@@ -78,13 +81,22 @@ class Input:
 
     def filtered(self, conditions: Sequence[Expr], *, with_lookups: bool) -> tuple[Input, list[Expr]]:
         """By those that it can take. The rest are returned."""
-        terms, rest = list(self.filter), []
+
+        def term_of(source: Input, condition: Expr) -> Scalar | None:
+            return source.lowering.lower(condition) or (source.lookup(condition, BOOLEAN) if with_lookups else None)
+
+        def lower_again(condition: Expr, answers: Answers) -> Iterable[Scalar]:
+            lowering = replace(self.lowering, answers=answers, times={})
+            return terms_of([found(term_of(replace(self, lowering=lowering), condition))])
+
+        origins, rest = [], []
         for condition in conditions:
-            if term := self.lowering.lower(condition) or (self.lookup(condition, BOOLEAN) if with_lookups else None):
-                terms.append(term)
+            if term := term_of(self, condition):
+                origins.append(Origin(condition, tuple(terms_of([term])), lower_again))
             else:
                 rest.append(condition)
-        return replace(self, filter=tuple(terms_of(terms))), rest
+        terms = (*self.filter, *(term for origin in origins for term in origin.terms))
+        return replace(self, filter=terms, origins=(*self.origins, *origins)), rest
 
     def knowing(self, known: Callable[[Expr], Scalar | None]) -> Input:
         return replace(self, lowering=replace(self.lowering, known=known))

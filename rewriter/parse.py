@@ -89,7 +89,7 @@ def parse(sql: str) -> Statement:
         elif isinstance(node, pg.A_Expr | pg.SubLink):
             operators.update(strings(node.name if isinstance(node, pg.A_Expr) else node.oper_name)[-1:])
         elif isinstance(node, pg.A_Const) and node.HasField("sval"):
-            names_a_moment |= _MOMENTS.search(node.sval.sval) is not None
+            names_a_moment |= is_moment(node.sval.sval)
         elif isinstance(node, pg.A_Const) and node.location > 0 and _NEWER_NUMBER.match(source, node.location):
             raise unsupported("A number with a base prefix or underscores")
         elif isinstance(node, pg.LockingClause | pg.IntoClause) or (
@@ -106,6 +106,10 @@ def parse(sql: str) -> Statement:
         _sorted(schemas),
         names_a_moment,
     )
+
+
+def is_moment(literal: str) -> bool:
+    return _MOMENTS.search(literal) is not None
 
 
 def _sorted(names: Iterable[str]) -> tuple[str, ...]:

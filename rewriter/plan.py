@@ -84,6 +84,10 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
     )
 
 
+def lookups_of(query: EngineQuery) -> tuple[Lookup, ...]:
+    return tuple({part: None for each in query.queries() for part in each.scalars() if isinstance(part, Lookup)})
+
+
 class _Planner:
     def __init__(self, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities) -> None:
         self._caches, self._answers, self._capabilities = caches, answers, capabilities
@@ -213,8 +217,7 @@ class _Planner:
             rows, read = rows_out(run, self._sizes), rows_read(run, self._sizes)
             own = tuple(match for match in self._matches if match.cache.table in query.tables)
             own = tuple(match for match in own if match.partial.id == id_) or own
-            lookups = {part: None for each in query.queries() for part in each.scalars() if isinstance(part, Lookup)}
-            self.reductions[ids[id_]] = Reduction(query, own, read, max_rows, tuple(lookups))
+            self.reductions[ids[id_]] = Reduction(query, own, read, max_rows, lookups_of(query))
             handed_over = rows if rows <= max_rows else rows * rows
             self._costs[ids[id_]] = _QUERY_COST + _ENGINE_ROW_COST * read + _PARTIAL_ROW_COST * handed_over
 

@@ -219,6 +219,15 @@ class Top:
     with_ties: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The condition that some terms of a filter came from."""
+
+    condition: Expr
+    terms: tuple[Scalar, ...]
+    lower: Callable[[Expr, Any], Iterable[Scalar]]  # Another in its place, given other `needs.Answers`.
+
+
 @dataclass(frozen=True)
 class EngineQuery:
     """Returns each output as text that PostgreSQL reads back exactly. No group is empty."""
@@ -230,6 +239,7 @@ class EngineQuery:
     joins: tuple[Joined, ...] = ()
     split_by: tuple[Scalar, ...] = ()
     top: Top | None = None
+    origins: tuple[Origin, ...] = field(default=(), compare=False, repr=False)
 
     def __hash__(self) -> int:
         return self._hash

@@ -18,6 +18,7 @@ from rewriter.tree import (
     Expr,
     Join,
     JoinKind,
+    Literal,
     Node,
     Number,
     Position,
@@ -119,11 +120,12 @@ def _reads(scan: Scan, *roots: Node) -> int:
 
 
 def _factored(condition: Expr) -> Expr:
-    """`(a AND b) OR (a AND c)` is `a AND (b OR c)`, and `a` may be a join."""
+    """`(a AND b) OR (a AND c)` is `a AND (b OR c)`, and `a` may be a join. Literals may be swapped later."""
     if not isinstance(condition, Construct) or condition.syntax is not Syntax.OR:
         return condition
     branches = [conjuncts([branch]) for branch in condition.args]
-    common = [term for term in branches[0] if all(term in branch for branch in branches)]
+    fixed = (term for term in branches[0] if not any(isinstance(node, Literal) for node in walk(term)))
+    common = [term for term in fixed if all(term in branch for branch in branches)]
     rests = [tuple(term for term in branch if term not in common) for branch in branches]
     if not common or not all(rests):
         return condition

@@ -45,11 +45,16 @@ class String(Expr):
     """A quoted literal. It has no type until its context gives it one."""
 
     value: str
+    slot: int | None = field(default=None, compare=False)  # Its place among the literals, if `variants` may swap it.
 
 
 @dataclass(frozen=True, slots=True)
 class Number(Expr):
     text: str
+    slot: int | None = field(default=None, compare=False)
+
+
+Literal: TypeAlias = String | Number
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ def test_misses_are_ranked_by_time_and_hold_no_literals(sales):
 def test_comments_and_literals_do_not_change_a_shape():
     first = spelling(b"-- user 7\nSELECT a/**/b, 'x' FROM t WHERE c IN (1, 2.5) /* 9 */")
     second = spelling(b"SELECT a b,  'y--' FROM t\nWHERE c IN (3, 4, 5)")
-    assert first.bare == b"SELECT a b, 'x' FROM t WHERE c IN (1, 2.5)"
+    assert first.literals == (b"'x'", b"1", b"2.5")
     assert first.shape == second.shape == "SELECT a b, ? FROM t WHERE c IN (?, ...)"
 
 
@@ -44,6 +44,24 @@ def test_statements_of_one_shape_each_get_their_own_answer(shared_sales):
         )
     for position in (1, 2):
         shared_sales.check(f"SELECT city_id, sum(amount % 7) FROM sale GROUP BY 1 ORDER BY {position}", ordered=True)
+
+
+def test_a_plan_is_not_taken_over_where_a_constant_matters_elsewhere(sales):
+    sales.proxied.must(
+        "DROP CACHE c; CREATE CACHE f AS SELECT * FROM sale LEFT JOIN city USING (city_id) WHERE amount > 9"
+    )
+    for a, b in ((20, 20), (30, 40), (50, 30), (5, 5)):
+        route = "cache" if a > 9 else "postgres:filter_not_implied"
+        for sql in (
+            f"SELECT count(*) FROM sale WHERE amount > {a} AND amount > {b} - 0",
+            f"SELECT count(*) FROM sale WHERE amount > {a} AND amount > {b}",
+            f"SELECT count(*) FROM sale WHERE amount > {a} AND (amount < {b} AND true OR amount < 20 AND false)",
+            f"SELECT count(name) FROM sale s LEFT JOIN city c ON c.city_id = s.city_id AND amount > {b} "
+            f"WHERE amount > {a}",
+            f"SELECT count(*) FROM sale WHERE amount > {a} AND sale_id::text LIKE '%{b}' AND amount::text LIKE '{b}%'",
+        ):
+            sales.check(sql, route)
+        sales.check("SELECT count(*) FILTER (WHERE sale_id > $1) FROM sale WHERE amount > $1", route, [str(a)])
 
 
 def test_each_way_is_tried_when_it_might_win_and_the_faster_is_kept():
