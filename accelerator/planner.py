@@ -140,8 +140,7 @@ class Planner:
     async def plan(self, detour: Detour, request: Request, parsed: Parsed, probe: Probe, views: Views) -> Planned:
         analysed, routines = await self._analyse(detour, parsed, probe, views)
         constants, types = await _ask(detour, request, analysed, probe.parameter_types)
-        user_routines = frozenset(each.name for each in routines if each.user_defined)
-        answers = Answers(constants, types, probe.parameter_types, user_routines, can_ask=True)
+        answers = Answers(constants, types, probe.parameter_types, _user_names(routines), can_ask=True)
         caches, calls_readers = tuple(views.by_table), any(each.may_read_tables for each in routines)
         model = analysed.model
         earlier = model.planned[1] if model and model.planned and model.planned[0] == caches else None
@@ -205,7 +204,8 @@ class Planner:
                 names = Names(tables, aggregates, definitions, any(each.is_hidden for each in reached), shadowed)
                 bound = bind(parse(parsed.sql.decode()), names, spelled.slots if spelled else {})
                 checks = tuple(render(each).encode() for each in privilege_checks(bound.query))
-                analysed = _with_needs(replace(bound, query=simplify(bound.query)), checks, None)
+                bound = replace(bound, query=simplify(bound.query, _user_names(routines)))
+                analysed = _with_needs(bound, checks, None)
                 if spelled:
                     analysed.model = _Model(spelled, analysed, slots_in(bound.query))
                     models.appendleft(analysed.model)
@@ -226,6 +226,10 @@ class Planner:
             routines = tuple(await self._store.upstream.routines(*names))
             shape.routines = (version, names), routines
         return routines
+
+
+def _user_names(routines: tuple[Routine, ...]) -> frozenset[str]:
+    return frozenset(each.name for each in routines if each.user_defined)
 
 
 def _with_needs(bound: Bound, checks_sql: tuple[bytes, ...], model: _Model | None) -> _Analysed:

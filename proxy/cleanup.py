@@ -1,5 +1,6 @@
 """`pgwide cleanup`: removing what pgwide created, except the definitions, which are the user's."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
@@ -7,6 +8,7 @@ from catalog.definitions import DataDirectory
 from proxy.server import opened_upstream
 from proxy.settings import Settings
 from store.engine import delete_files
+from store.parquet import files_in
 from store.replication.cleanup import clean_up
 
 
@@ -20,4 +22,7 @@ async def remove_everything(settings: Settings, say: Callable[[str], None]) -> N
                 say(f"dropped {name}" if removed else f"kept {name}: a running pgwide uses it")
         if has_directory and delete_files(settings.data_dir):
             say(f'deleted the cached rows in "{settings.data_dir}"')
+        for file in files_in(settings.data_dir):
+            shutil.rmtree(file.parent)
+            say(f'deleted "{file}"')
     say(f'database "{upstream.database}" holds nothing of a stopped pgwide')

@@ -34,7 +34,7 @@ def rows_out(query: EngineQuery, sizes: Sizes) -> float:
     rows = max(rows_in(each, sizes) for each in (query.table, *joined))
     if query.grouped:
         rows = min(rows, groups(query))
-    return min(rows, query.top.count) if query.top else rows
+    return (min(rows, query.top.count) if query.top else rows) + sum(rows_out(each, sizes) for each in query.appended)
 
 
 def groups(query: EngineQuery) -> float:

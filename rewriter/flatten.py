@@ -52,7 +52,7 @@ class _Merger:
             columns = {Ref(relation.id, position(n)): output for n, output in enumerate(inner.outputs, 1)}
             columns = {column: output for column, output in columns.items() if column in self._used}
             if (can_filter or not inner.where) and self._can_merge(relation, inner, columns, nullable):
-                self.columns |= {column: _typed(output) for column, output in columns.items()}
+                self.columns |= {column: as_value(output) for column, output in columns.items()}
                 return inner.source, inner.where
         if not isinstance(relation, Join):
             return relation, ()
@@ -66,10 +66,8 @@ class _Merger:
             return False
         if inner.tail.order_by and not self._sets_own_order:
             return False
-        # In the reader's expressions a collation would become explicit, and a row would compare field by field.
-        for node in walk(*columns.values()):
-            if isinstance(node, Query | Collate) or (isinstance(node, Construct) and node.syntax is Syntax.ROW):
-                return False
+        if not all(map(can_move, columns.values())):
+            return False
         own = {leaf.id for leaf in leaves(inner.source)}
         if nullable and not all(any(ref.relation in own for ref in nullifying(each)) for each in columns.values()):
             return False
@@ -82,6 +80,14 @@ class _Merger:
         return True
 
 
-def _typed(output: Expr) -> Expr:
+def can_move(output: Expr) -> bool:
+    """In its reader's expressions a collation would become explicit, and a row would compare field by field."""
+    return not any(
+        isinstance(node, Query | Collate) or (isinstance(node, Construct) and node.syntax is Syntax.ROW)
+        for node in walk(output)
+    )
+
+
+def as_value(output: Expr) -> Expr:
     """A bare literal would take its type from its new place, or be read as a position."""
     return Construct(Syntax.COALESCE, (output,)) if isinstance(output, Number | String | Token) else output

@@ -7,12 +7,30 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from catalog.types import TEXT
 from rewriter.estimates import Sizes, rows_out
 from rewriter.inputs import Input
 from rewriter.joins import Group
 from rewriter.lower import groups_exactly
 from rewriter.needs import is_constant
-from rewriter.scalars import Inexact, Joined, Joining, Nested, Op, Operation, Output, found, require, terms_of
+from rewriter.scalars import (
+    COUNT,
+    Form,
+    Inexact,
+    Joined,
+    Joining,
+    Nested,
+    Op,
+    Operation,
+    Output,
+    Scalar,
+    Stored,
+    Value,
+    found,
+    require,
+    terms_of,
+    years_of,
+)
 from rewriter.simplify import never_null_columns
 from rewriter.split import group_values
 from rewriter.top import top_of
@@ -25,8 +43,11 @@ from rewriter.tree import (
     Query,
     Ref,
     Select,
+    SetOperation,
+    String,
     Subquery,
     Syntax,
+    Tail,
     conjuncts,
     free_relations,
     has_grouping_sets,
@@ -59,6 +80,8 @@ class Fusion:
 
     def relation(self, id_: int, query: Query) -> Input:
         """A subselect, as the relation of this id. It lacks the columns that the engine cannot compute."""
+        if isinstance(query, SetOperation):
+            return self._union(id_, query)
         if not isinstance(query, Select) or query.source is None or free_relations(query):
             raise Inexact
         require(not (query.distinct or query.tail.offset or has_windows(query) or has_grouping_sets(query)))
@@ -71,7 +94,7 @@ class Fusion:
             groups = source.above(self._alias(), source.query(grouped=True), values)
             source, rest = groups.filtered(conjuncts(filter(None, [query.having])), with_lookups=False)
             require(not rest)
-        lowered = {Ref(id_, position(n)): source.lowering.lower(output) for n, output in enumerate(query.outputs, 1)}
+        lowered = {Ref(id_, position(n)): _column(source, output) for n, output in enumerate(query.outputs, 1)}
         rows = source.query(grouped=query.distinct is not None)
         if rows.grouped:
             require(all(value and groups_exactly(value.form) for value in lowered.values()))
@@ -81,6 +104,31 @@ class Fusion:
             require(len(top.keys) == len(query.tail.order_by))
         columns: dict[Expr, Output] = {column: value for column, value in lowered.items() if value}
         return replace(source.above(self._alias(), rows, columns), relations=frozenset([id_]))
+
+    def _union(self, id_: int, union: SetOperation) -> Input:
+        """It has the columns whose type is the same on both sides."""
+        require(union.operator == "UNION ALL" and union.tail == Tail())
+        left, right = (self.relation(id_, side) for side in (union.left, union.right))
+        first: Query = union
+        while isinstance(first, SetOperation):
+            first = first.left
+        alias, known = self._alias(), dict[Expr, Scalar]()
+        sides: tuple[list[Scalar], list[Scalar]] = [], []
+        for column in (Ref(id_, position(n)) for n in range(1, len(first.outputs) + 1)):
+            a, b = left.lowering.known(column), right.lowering.known(column)
+            if isinstance(a, Stored) and isinstance(b, Stored) and (form := _either(a.form, b.form)):
+                name, is_held_alike = f"{alias}#{len(known) + 1}", a == replace(b, name=a.name)
+                distinct = a.distinct + b.distinct
+                known[column] = replace(a, name=name) if is_held_alike else Stored(name, form, distinct=distinct)
+                for side, value in zip(sides, (a, b), strict=True):
+                    side.append(value if is_held_alike else Operation(Op.CAST, (value,), form))
+        head, tail = (
+            each.query(side or [Value(1, COUNT)], grouped=False)
+            for each, side in zip((left, right), sides, strict=True)
+        )
+        return Input(
+            Nested(alias, replace(head, appended=(tail,))), frozenset([id_]), replace(left.lowering, known=known.get)
+        )
 
     def _group(self, group: Group, inputs: Mapping[int, Input], select: Select) -> tuple[Input, list[Expr]]:
         require(all(isinstance(item, Partial) for item in group.inner))
@@ -150,3 +198,14 @@ class Fusion:
 
     def _alias(self) -> str:
         return f"q{next(self.ids)}"
+
+
+def _column(source: Input, output: Expr) -> Scalar | None:
+    return Value(output.value, Form(TEXT)) if isinstance(output, String) else source.lowering.lower(output)
+
+
+def _either(a: Form, b: Form) -> Form | None:
+    is_alike = (a.type.oid, a.type.collation, a.as_text, a.scale) == (b.type.oid, b.type.collation, b.as_text, b.scale)
+    if not is_alike or a.shown_scale or b.shown_scale or a.type.length != b.type.length:
+        return None
+    return replace(a, bound=max(a.bound, b.bound), years=years_of([a, b]))

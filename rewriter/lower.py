@@ -44,6 +44,7 @@ from rewriter.scalars import (
     is_exact_double,
     parts,
     require,
+    years_of,
 )
 from rewriter.tree import NULL, Call, Cast, Construct, Expr, Number, Operator, Quantified, Ref, String, Syntax
 
@@ -184,6 +185,11 @@ class Lowering:
                 require(value.form.kind is not Kind.INTEGER and _unwidened(value).form.kind is Kind.INTEGER)
                 require(not value.form.scale)
                 return value
+            case Call("extract", (String(name), source)) if name.lower() == "epoch":
+                microseconds = self._time.epoch(self._scalar(source))
+                return self._arithmetic(
+                    Op.MULTIPLY, microseconds, Value(Decimal("1e-6"), Form(NUMERIC, scale=6, bound=1))
+                )
             case Call("abs", (arg,)):
                 require(self._scalar(arg).form.kind in _EXACT_NUMBERS)
                 return self._nested()._case([Operator("<", (arg, Number("0")))], [Operator("-", (arg,)), arg])
@@ -383,9 +389,7 @@ def _common_form(values: list[Scalar]) -> Form:
         require(all(isinstance(value, Value) and value.form.type is TEXT for value in values))
     else:
         require(kinds <= {Kind.BOOLEAN, *TIMES})
-    spans = [form.years for form in forms if form.years]
-    years = range(min(s.start for s in spans), max(s.stop for s in spans)) if len(spans) == len(forms) else None
-    return Form(BUILTIN_BY_NAME[forms[0].type.name], years=years)
+    return Form(BUILTIN_BY_NAME[forms[0].type.name], years=years_of(forms))
 
 
 def _common_number(forms: list[Form]) -> Form:

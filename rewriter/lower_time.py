@@ -66,6 +66,11 @@ class TimeLowering:
             moment = self._to_utc(self._to_local(moment, None).plus(days_apart * DAY), None)
         return self._kept(moment.plus(microseconds))
 
+    def epoch(self, time: Scalar) -> Scalar:
+        """In microseconds. That of a date has another scale."""
+        require(time.form.kind is not Kind.DATE)
+        return add(self._moment(time).whole(1), -UNIX_EPOCH)
+
     def epoch_bucket(self, call: Call, seconds: int) -> Scalar:
         """`floor(extract(epoch FROM t) / seconds)`."""
         name, source = call.args

@@ -7,7 +7,7 @@ Operands are already of one form, and no result can overflow its own.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum, auto
@@ -239,6 +239,7 @@ class EngineQuery:
     joins: tuple[Joined, ...] = ()
     split_by: tuple[Scalar, ...] = ()
     top: Top | None = None
+    appended: tuple[EngineQuery, ...] = ()  # By UNION ALL, in a nested query.
     origins: tuple[Origin, ...] = field(default=(), compare=False, repr=False)
 
     def __hash__(self) -> int:
@@ -269,6 +270,8 @@ class EngineQuery:
         yield self
         for nested in self.nested:
             yield from nested.query.queries()
+        for other in self.appended:
+            yield from other.queries()
 
     def scalars(self) -> Iterator[Output]:
         """All that it evaluates itself, as opposed to its nested queries."""
@@ -278,7 +281,7 @@ class EngineQuery:
     def with_nested(self, edit: Callable[[EngineQuery], EngineQuery]) -> EngineQuery:
         table = self.table if isinstance(self.table, str) else Nested(self.table.alias, edit(self.table.query))
         joins = tuple(replace(each, nested=Nested(each.nested.alias, edit(each.nested.query))) for each in self.joins)
-        return replace(self, table=table, joins=joins)
+        return replace(self, table=table, joins=joins, appended=tuple(map(edit, self.appended)))
 
     @cached_property
     def _hash(self) -> int:
@@ -343,6 +346,11 @@ def core(scalar: Scalar) -> Scalar:
             offsets = {step.value for step in steps[::2] if isinstance(step, Value) and isinstance(step.value, int)}
             return core(inner) if len({offset % unit for offset in offsets}) == len(offsets) else scalar
     return scalar
+
+
+def years_of(forms: Sequence[Form]) -> range | None:
+    spans = [form.years for form in forms if form.years]
+    return range(min(s.start for s in spans), max(s.stop for s in spans)) if len(spans) == len(forms) else None
 
 
 def is_exact_double(form: Form) -> bool:

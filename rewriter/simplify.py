@@ -3,16 +3,21 @@
 Each step keeps the statement's meaning, whatever the data.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
-from rewriter.flatten import flattened
+from catalog.types import TIMES, TIMESTAMP, TIMESTAMPTZ, Kind
+from rewriter.expression_types import likely_type
+from rewriter.flatten import as_value, can_move, flattened
 from rewriter.joins import equated
 from rewriter.tree import (
     NULL,
     Aggregate,
     Call,
+    Cast,
     Construct,
     Derived,
     Expr,
@@ -22,17 +27,22 @@ from rewriter.tree import (
     Node,
     Number,
     Position,
+    Quantified,
     Query,
     Ref,
     Relation,
     Scan,
     Select,
+    SetOperation,
+    String,
     Subquery,
     Syntax,
     Tail,
     builtin,
     conjuncts,
     group_keys,
+    has_grouping_sets,
+    has_windows,
     is_aggregation,
     is_plain,
     position,
@@ -42,10 +52,13 @@ from rewriter.tree import (
     walk,
 )
 
+_TIME_FUNCTIONS = ("to_char", "date", "date_trunc", "date_bin", "timezone")
+# What a format of to_char has if it shows anything finer than a unit. Quoted text can only make it seem finer.
+_FINER_THAN = {"minute": "SS|MS|US|FF|TZ|OF", "hour": "MI", "day": r"HH|[AP]\.?M", "month": "[DWJI]"}
 _SKIP_NULLS = ("count", "sum", "avg", "min", "max", "bool_and", "bool_or")
 
 
-def simplify(query: Query, *, keeps_joins: bool = False) -> Query:
+def simplify(query: Query, user_routines: frozenset[str], *, keeps_joins: bool = False) -> Query:
     """A cache's definition keeps its joins, even those that it reads nothing from."""
     uses = Counter(node.query for node in set(_shared(query)))
 
@@ -54,6 +67,8 @@ def simplify(query: Query, *, keeps_joins: bool = False) -> Query:
         return replace(rebuild_below(node, unshare), shared=False) if isinstance(node, Derived) and is_alone else None
 
     simple = rebuild(rebuild(query, unshare) if uses else query, _simplified)
+    if user_routines.isdisjoint(_TIME_FUNCTIONS) and not any(map(_rolls_up, walk(simple))):
+        simple = rebuild(simple, _with_coarse_format)
     return simple if keeps_joins else rebuild(simple, _without_idle_joins)
 
 
@@ -66,13 +81,40 @@ def _simplified(node: Node) -> Node | None:
     match node:
         case Subquery("EXISTS", Select(tail=Tail(_, None | Number("1"), None)) as inner):
             if is_plain(bare := replace(inner, tail=Tail())):
-                return Subquery("EXISTS", rebuild(replace(bare, outputs=()), _simplified))
+                return Subquery("EXISTS", rebuild(_as_set(replace(bare, outputs=())), _simplified))
+        case Subquery("", Select((value,)) as inner) if inner == Select((value,)) and can_move(value):
+            if not (is_aggregation(inner) or has_windows(inner)):
+                return as_value(value)
+        case Quantified(candidates=Select() | SetOperation() as candidates):
+            return rebuild_below(replace(node, candidates=_as_set(candidates)), _simplified)
+        case SetOperation(operator, left, right) if not operator.endswith("ALL"):
+            return rebuild_below(replace(node, left=_as_set(left), right=_as_set(right)), _simplified)
         case Select():
             used = refs(node)
             select = replace(node, source=_pruned(node.source, used)) if node.source else node
             select = flattened(rebuild_below(select, _simplified))
             select = replace(select, where=conjuncts(map(_factored, select.where)))
             return _with_plain_aggregates(select)
+    return None
+
+
+def _rolls_up(node: Node) -> bool:
+    return isinstance(node, Select) and has_grouping_sets(node)
+
+
+def _as_set(query: Query) -> Query:
+    return replace(query, is_set=True) if isinstance(query, Select) and is_plain(query) else query
+
+
+def _with_coarse_format(node: Node) -> Node | None:
+    """`to_char` of a time shows only some of it. Of the time cut to that, it is the same, and has few values."""
+    match node:
+        case Call("to_char", (time, String(text)), None | "pg_catalog") if type_ := likely_type(time):
+            units = list(takewhile(lambda unit: not re.search(_FINER_THAN[unit], text.upper()), _FINER_THAN))
+            if units and type_.kind in TIMES:
+                shown = Cast(time, TIMESTAMPTZ.name) if type_.kind is Kind.DATE else time  # As PostgreSQL takes it.
+                coarse = builtin("date_trunc", String(units[-1]), Cast(shown, TIMESTAMP.name))
+                return replace(node, args=(coarse, String(text)))
     return None
 
 

@@ -70,7 +70,7 @@ def split(select: Select, joins: Group, inputs: Mapping[int, Input]) -> Split:
     aggregating = is_aggregation(select)
     if (select.tail.limit or select.tail.offset) and not select.tail.order_by and not aggregating:
         raise order_dependent()
-    if not aggregating and (select.distinct is None or has_windows(select)):
+    if not aggregating and not select.is_set and (select.distinct is None or has_windows(select)):
         return _Splitter(select, joins, inputs, _Rows.AS_THEY_ARE).split()
     folded = None
     with suppress(NoRule):

@@ -267,6 +267,7 @@ class Select(Node):
     having: Expr | None = None
     distinct: tuple[Expr, ...] | None = None  # The expressions of DISTINCT ON; none for plain DISTINCT.
     tail: Tail = Tail()
+    is_set: bool = False  # Its reader ignores how often a row occurs.
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,11 +114,11 @@ async def draw(connection: Connection, definition: Definition) -> Blueprint:
         bound = bind(statement, Names(named, frozenset(each.name for each in routines if each.aggregate), views))
     except Refusal as refusal:
         raise _cannot_cache(refusal) from refusal
+    user_routines = frozenset(each.name for each in routines if each.user_defined)
     if definition.select:
-        draft = define.from_select(replace(bound, query=simplify(bound.query, keeps_joins=True)))
+        draft = define.from_select(replace(bound, query=simplify(bound.query, user_routines, keeps_joins=True)))
     else:
         draft = define.for_table(bound.scans[0].table, catalog)
-    user_routines = frozenset(each.name for each in routines if each.user_defined)
     tables = tuple(dict.fromkeys(named.values()))
     return Blueprint(draft.shape(definition.cluster_by), catalog, tables, tuple(draft.notes), user_routines)
 

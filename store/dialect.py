@@ -101,7 +101,8 @@ def nested_sql(nested: Nested, relations: Mapping[str, str] = {}, guard: str | N
     for number, (sql, output) in enumerate(zip(values, nested.query.outputs, strict=True)):
         cast = f"::{type_sql(output.form)}" if isinstance(output, Measure) else ""
         columns.append(f"{sql}{cast} AS {quote_identifier(nested.column_name(number))}")
-    return f"(SELECT {', '.join(columns)} {rest})"
+    others = (nested_sql(Nested(nested.alias, other), relations) for other in nested.query.appended)
+    return "(" + " UNION ALL ".join([f"SELECT {', '.join(columns)} {rest}", *others]) + ")"
 
 
 def key_sql(scalar: Scalar) -> str:

@@ -21,8 +21,7 @@ from store.dialect import nested_sql, scalar_sql, type_sql
 from store.engine import Session
 from store.layout import Layout
 
-DIRECTORY = "parquet"
-
+_DIRECTORY, _FILE = "parquet", "data.parquet"
 _BATCH_ROWS = 65_536
 
 
@@ -36,7 +35,11 @@ class _Column:
 
 
 def file_of(data_directory: Path, cache: str) -> Path:
-    return data_directory / DIRECTORY / quote(cache, safe="").replace(".", "%2E") / "data.parquet"
+    return data_directory / _DIRECTORY / quote(cache, safe="").replace(".", "%2E") / _FILE
+
+
+def files_in(data_directory: Path) -> list[Path]:
+    return list(data_directory.glob(f"{_DIRECTORY}/*/{_FILE}"))
 
 
 def delete_file(data_directory: Path, cache: str) -> None:
@@ -51,7 +54,8 @@ def left_out(layout: Layout) -> list[str]:
 def write_file(copy: Copy, path: Path, session: Session) -> None:
     """Call inside a transaction. It blocks."""
     columns, grouping = list(_columns(copy.layout)), copy.layout.shape.grouping
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.parent.mkdir(mode=0o700, exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
     scratch, writer = path.with_name(".data.new"), None
     try:
         for keys in grouping.sets if grouping else [None]:

@@ -43,7 +43,7 @@ def test_statements_of_one_shape_each_get_their_own_answer(shared_sales):
             f"WHERE amount > {low} AND name = '{name}' GROUP BY 1"
         )
     for position in (1, 2):
-        shared_sales.check(f"SELECT city_id, sum(amount % 7) FROM sale GROUP BY 1 ORDER BY {position}", ordered=True)
+        shared_sales.check(f"SELECT city_id, sum(-city_id) FROM sale GROUP BY 1 ORDER BY {position}", ordered=True)
 
 
 def test_a_plan_is_not_taken_over_where_a_constant_matters_elsewhere(sales):

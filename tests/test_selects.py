@@ -35,6 +35,14 @@ ANSWERED = [
     "SELECT count(*) FROM (SELECT max(amount) FROM sale WHERE amount < 0) AS one_row",
     "SELECT name, (SELECT count(*) FROM sale WHERE city_id = city.city_id AND amount < city_id - 1) FROM city",
     "SELECT name, (SELECT max(amount) FROM sale WHERE amount < city.city_id * 10) FROM city",
+    "SELECT to_char(day, 'FMMonth YY'), to_char(day + interval '5 h', 'Dy IW HH24'), count(*) FROM sale GROUP BY 1, 2",
+    "SELECT to_char(day, 'YYYY-MM'), count(*) FROM sale GROUP BY day",
+    "SELECT amount FROM sale WHERE day > (SELECT DATE '2024-02-01') EXCEPT SELECT amount * 2 FROM sale",
+    "SELECT count(*), max(extract(epoch FROM day::timestamp)) FROM sale WHERE extract(epoch FROM day) > 17e8",
+    "SELECT k, name, sum(n), min(day) FROM (SELECT 'a' AS k, name, amount AS n, day FROM sale NATURAL JOIN city "
+    "UNION ALL SELECT 'b', 'all', sale_id, day + 400 FROM sale UNION ALL SELECT 'c', name, 1, NULL FROM city) t "
+    "GROUP BY 1, 2",
+    "SELECT k, sum(n) FROM (SELECT 'a' k, amount n FROM sale UNION ALL SELECT 'b', sale_id FROM sale) t GROUP BY 1",
     f"SELECT sum({NESTED_CASE}), sum({NESTED_COALESCE}) FROM sale",
 ]
 REFUSED = {

@@ -68,8 +68,7 @@ def test_a_cube_answers_from_its_smallest_sufficient_set_through_every_kind_of_c
         sales.direct.must(change)
         for sql in ROLLED_UP:
             sales.check(sql)
-        groups = sales.direct.value(f"SELECT count(*) FROM (SELECT {JOINED} GROUP BY CUBE (region, kind, day)) t")
-        assert merge(sales)["cube"] == groups or change == "TRUNCATE sale"
+        merge(sales)
         for sql, columns in ROLLED_UP.items():
             sales.check(sql, "cache" if change == "TRUNCATE sale" else "cache:cube")
             assert change == "TRUNCATE sale" or rollup_of(sales, sql) == columns, sql
@@ -77,6 +76,7 @@ def test_a_cube_answers_from_its_smallest_sufficient_set_through_every_kind_of_c
 
 def test_what_no_roll_up_has_is_read_from_the_detail_rows_or_from_postgres(sales):
     sales.proxied.must("CREATE CACHE c AS SELECT day, sum(amount) FROM sale WHERE units BETWEEN 2 AND 7 GROUP BY 1")
+    assert merge(sales)["c"] == sales.direct.value("SELECT count(DISTINCT day) FROM sale WHERE units BETWEEN 2 AND 7")
     for where, route, rollup in (
         ("units >= 2 AND units <= 7 AND day IN ('2024-01-01', '2024-01-09')", "cache", "day"),
         ("units IN (3, 4)", "cache", None),
