@@ -119,8 +119,10 @@ class Accelerator:
         plan = execution.planned.plan
         lines = [("route", _cache_route(plan))]
         for reduction, (fetch, columns) in zip(plan.reductions, reduced, strict=True):
-            lines += _steps(reduction, fetch, plan, len(execution.probe.parameter_types))
-            lines += [("engine", self.store.engine.explain(fetch.query)), ("partial rows", str(len(columns[0])))]
+            if not plan.is_sealed:
+                lines += _steps(reduction, fetch, plan, len(execution.probe.parameter_types))
+                lines.append(("engine", self.store.engine.explain(fetch.query)))
+            lines.append(("partial rows", str(len(columns[0]))))
         lines += [("joined back", scan.table.name) for scan in plan.joined_back]
         return [*lines, ("finish", plan.finish)]
 

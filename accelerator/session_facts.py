@@ -37,6 +37,8 @@ async def read_views(detour: Detour, probe: Probe, oids: Iterable[int]) -> tuple
     for each in reached:
         if each.has_row_security:  # Whose policies apply depends on the view, so any at all is too many.
             raise Refusal(Reason.ROW_SECURITY, "A table under a view has row security.")
+        if each.is_misspelled:
+            raise Refusal(Reason.SHADOWED_NAME, "A view uses an operator that is not in the search_path.")
     if not probe.settings["DateStyle"].startswith("ISO") or int(probe.settings["extra_float_digits"]) < 1:
         detail = "A view's constants are not printed exactly in this session."
         raise Refusal(Reason.SESSION_SETTING, detail, "SET DateStyle = ISO; SET extra_float_digits = 1.")

@@ -7,9 +7,10 @@ from catalog.introspect import Connection
 from catalog.sql import with_builtin_operators
 from catalog.tables import Table
 
-_CLASS, _REWRITE = "1259::pg_catalog.oid", "2618::pg_catalog.oid"
+_CLASS, _OPERATOR, _REWRITE = (f"{oid}::pg_catalog.oid" for oid in (1259, 2617, 2618))  # The catalogs of those names.
 
 # PostgreSQL spells a definition for the session that asks, so its names mean there what they mean in the view.
+# The exception is an operator that the syntax only implies, as CASE and USING do, and that the session cannot see.
 REACHED_SQL = with_builtin_operators(f"""
 WITH RECURSIVE reached(oid, is_under) AS (
     SELECT pg_catalog.unnest($1::pg_catalog.oid[]), false
@@ -25,7 +26,11 @@ SELECT pg_catalog.json_build_array(
     pg_catalog.pg_table_is_visible(c.oid), CASE WHEN relkind = 'v' THEN pg_catalog.pg_get_viewdef(c.oid) END,
     is_under AND relrowsecurity,
     is_under AND NOT (pg_catalog.has_schema_privilege(relnamespace, 'USAGE')
-                      AND pg_catalog.has_table_privilege(c.oid, 'SELECT')))
+                      AND pg_catalog.has_table_privilege(c.oid, 'SELECT')),
+    relkind = 'v' AND EXISTS (
+        SELECT FROM pg_catalog.pg_depend WHERE classid = {_REWRITE} AND refclassid = {_OPERATOR}
+        AND objid = (SELECT oid FROM pg_catalog.pg_rewrite WHERE ev_class = c.oid AND rulename = '_RETURN')
+        AND NOT pg_catalog.pg_operator_is_visible(refobjid)))
 FROM reached, LATERAL (SELECT * FROM pg_catalog.pg_class WHERE oid = reached.oid OFFSET 0) AS c
 """)
 
@@ -52,6 +57,7 @@ class Reached:
     definition: str | None  # If it is a view.
     has_row_security: bool  # These two only of what is under a view.
     is_hidden: bool
+    is_misspelled: bool
 
     @property
     def table(self) -> Table:

@@ -14,7 +14,7 @@ from postgast import pg_query_pb2 as pg
 from catalog.tables import Column, Table
 from catalog.types import FIRST_USER_OID, INTEGER_MAX, TEXT, Kind
 from rewriter.bind_expression import ExpressionBinder
-from rewriter.expression_types import certain_type
+from rewriter.expression_types import certain_type, has_one_spelling
 from rewriter.parse import Statement, relation_name, strings
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.scope import Columns, Entry, Scope, find, output_name
@@ -99,6 +99,7 @@ class _Binder:
         self._relations = 0
         self._shared: dict[int, tuple[Scope, Bound]] = {}  # CTEs, by id() of the scope that has each.
         self._in_view = False
+        self._spelled_one_way: set[Expr] = set()  # Computed columns of which that is known.
 
     def query(self, node: pg.SelectStmt, outer: Scope) -> Bound:
         if node.with_clause.recursive:
@@ -162,6 +163,9 @@ class _Binder:
         rows = tuple(Construct(Syntax.ROW, self._expressions(outer).each(row.list.items)) for row in node.values_lists)
         values, numbers = Values(self._next_id(), rows), range(1, len(rows[0].args) + 1)
         select = Select(tuple(Ref(values.id, position(number)) for number in numbers), values)
+        for column, *listed in zip(select.outputs, *(row.args for row in rows), strict=True):
+            if all(map(has_one_spelling, listed)) and len(set(map(type, listed))) == 1:
+                self._spelled_one_way.add(column)
         return Bound(select, tuple(f"column{number}" for number in numbers))
 
     def _tail(self, node: pg.SelectStmt, binder: ExpressionBinder, names: Sequence[str]) -> Tail:
@@ -247,6 +251,8 @@ class _Binder:
             (name, Ref(id_, position(number), certain_type(output) if output else None))
             for number, (name, output) in enumerate(zip(bound.names, outputs, strict=True), 1)
         ]
+        pairs = zip(columns, outputs, strict=True)
+        self._spelled_one_way.update(column for (_, column), each in pairs if each and self._has_one_spelling(each))
         return _From(Derived(id_, bound.query, len(columns), shared, sealed), [], columns)
 
     def _join(self, node: pg.JoinExpr, outer: Scope, before: Sequence[_From]) -> _From:
@@ -265,7 +271,7 @@ class _Binder:
         for name in shared:
             pair = Scope(columns=left.columns).column(name), Scope(columns=right.columns).column(name)
             on.append(Operator("=", pair))
-            merged.append((name, _merged_column(node.jointype, *pair)))
+            merged.append((name, _merged_column(node.jointype, *pair, all(map(self._has_one_spelling, pair)))))
         columns = merged + [column for column in both.columns if column[0] not in shared]
 
         if node.jointype == pg.JOIN_RIGHT:
@@ -274,6 +280,9 @@ class _Binder:
             kind = JoinKind[pg.JoinType.Name(node.jointype).removeprefix("JOIN_")]
             join = Join(kind, left.relation, right.relation, tuple(on))
         return _aliased(_From(join, both.entries, columns), node.alias)
+
+    def _has_one_spelling(self, expr: Expr) -> bool:
+        return expr in self._spelled_one_way or has_one_spelling(expr)
 
     def _next_id(self) -> int:
         self._relations += 1
@@ -295,14 +304,14 @@ def _aliased(item: _From, alias: pg.Alias) -> _From:
     return replace(item, entries=[Entry(alias.aliasname, None, columns)], columns=columns)
 
 
-def _merged_column(join_type: int, left: Expr, right: Expr) -> Expr:
+def _merged_column(join_type: int, left: Expr, right: Expr, are_interchangeable: bool) -> Expr:
     """The column that USING makes of two. Its type is their common type."""
     kept, other = (right, left) if join_type == pg.JOIN_RIGHT else (left, right)
     coalesced = Construct(Syntax.COALESCE, (left, right))
     if join_type == pg.JOIN_FULL:
         return coalesced
     if not (isinstance(kept, Ref) and kept.type and isinstance(other, Ref) and other.type):
-        if join_type != pg.JOIN_LEFT:  # Which side supplies the value, or the type, depends on both types.
+        if join_type != pg.JOIN_LEFT and not are_interchangeable:  # Which side supplies it depends on both types.
             raise unsupported("USING on a computed column")
         return coalesced
     if (kept.type.oid, kept.type.domain) == (other.type.oid, other.type.domain):

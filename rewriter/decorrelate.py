@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from rewriter.flatten import can_move
 from rewriter.joins import equated
 from rewriter.tree import (
     Aggregate,
@@ -28,7 +29,6 @@ from rewriter.tree import (
     position,
     rebuild,
     substitute,
-    walk,
 )
 
 _NULL_IF_EMPTY = ("sum", "avg", "min", "max", "bool_and", "bool_or")
@@ -74,7 +74,7 @@ def _grouped(inner: Select, id_: int) -> tuple[Derived, tuple[Expr, ...], Expr] 
     if inner.group_by:  # With no rows it has no group, and so is NULL as a whole.
         if not set(inner.group_by) <= set(keys):
             return None
-    elif inner.having or any(isinstance(node, Query) for node in walk(output)):
+    elif inner.having or not can_move(output):
         return None
     for each in measures if not inner.group_by else ():
         assert isinstance(each, Aggregate)

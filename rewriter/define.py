@@ -50,6 +50,7 @@ class Draft:
     conditions: list[Expr] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     grouping: Grouping | None = None
+    holds_more: bool = False
 
     def add(self, wanted_name: str, table: Table, link: Link, *, required: bool) -> int:
         taken = {role.name for role in self.roles}
@@ -60,7 +61,14 @@ class Draft:
     def shape(self, cluster_by: Sequence[Sequence[str]]) -> Shape:
         """Besides what is selected, stores what the joins and the filter read."""
         named = tuple((name, expr) for name, expr in self.outputs if name)
-        shape = Shape(tuple(self.roles), (), tuple(self.conditions), grouping=self.grouping, outputs=named)
+        shape = Shape(
+            tuple(self.roles),
+            (),
+            tuple(self.conditions),
+            grouping=self.grouping,
+            outputs=named,
+            holds_more=self.holds_more,
+        )
         links = {column for role in self.roles for pair in role.link for column in pair}
         wanted = refs(*(expr for _, expr in self.outputs), *self.conditions) | links
         available = [column for column in _all_columns(self.roles) if column in wanted and _is_portable(column)]
@@ -157,6 +165,7 @@ def from_select(bound: Bound) -> Draft:
             else:
                 draft.outputs.append(("", condition))
                 widened = True
+    draft.holds_more = widened or bool(select.having)
     if widened:
         draft.notes.append(
             "Outer joins are stored as LEFT joins on their keys alone; each query's own conditions apply on top."

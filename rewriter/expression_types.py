@@ -1,7 +1,9 @@
 """The types of expressions, where their spelling tells. PostgreSQL is asked for the rest."""
 
-from catalog.types import BUILTIN_BY_NAME, DATE, INT8, INTERVAL, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind, Type
-from rewriter.tree import Aggregate, Call, Cast, Expr, Operator, Ref
+import re
+
+from catalog.types import BUILTIN_BY_NAME, DATE, INT8, INTERVAL, TEXT, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind, Type
+from rewriter.tree import Aggregate, Call, Cast, Expr, Number, Operator, Ref, String
 
 
 def certain_type(expr: Expr) -> Type | None:
@@ -29,3 +31,20 @@ def likely_type(expr: Expr) -> Type | None:
             type_ = likely_type(moment)
             return None if type_ is None or type_.kind not in TIMES else TIMESTAMP if type_.kind is Kind.DATE else type_
     return certain_type(expr)
+
+
+def has_one_spelling(expr: Expr) -> bool:
+    """Whether two such values that are equal are also identical, in whichever type they are compared."""
+    match expr:
+        case String():
+            return True
+        case Number(text):
+            return text.isdigit()
+        case Cast(_, TEXT.name) | Call("to_char" | "date_trunc" | "date_bin", _, None | "pg_catalog"):
+            return True
+        case Call("extract" | "date_part", (String(field), _), None | "pg_catalog"):
+            return not re.search("sec|epoch|julian|^[mu]?s", field.lower())
+        case Aggregate(Call("min" | "max", (arg,))):
+            return has_one_spelling(arg)
+    type_ = certain_type(expr)
+    return type_ is not None and type_.equal_means_identical(type_) and type_.kind not in (Kind.NUMERIC, Kind.CHAR)

@@ -1,5 +1,6 @@
 """Merging a plain subselect, CTE or view into the select that reads it."""
 
+from collections import Counter
 from dataclasses import replace
 
 from rewriter.nulls import nullifying
@@ -29,6 +30,8 @@ from rewriter.tree import (
     walk,
 )
 
+_MOST_NODES = 600  # That one merge may copy. Fields computed from computed fields grow exponentially.
+
 
 def flattened(select: Select) -> Select:
     if not any(isinstance(leaf, Derived) for leaf in leaves(select.source)):
@@ -42,8 +45,8 @@ def flattened(select: Select) -> Select:
 class _Merger:
     def __init__(self, select: Select) -> None:
         self.columns: dict[Ref, Expr] = {}
-        self._used = refs(select)
-        self._sets_own_order = bool(select.tail.order_by) or is_aggregation(select)
+        self._used = Counter(node for node in walk(select) if isinstance(node, Ref))
+        self._aggregates = is_aggregation(select)
         self._rolled_up = refs(*group_keys(select.group_by)) if has_grouping_sets(select) else set()
 
     def merged(self, relation: Relation, *, nullable: bool, can_filter: bool) -> tuple[Relation, tuple[Expr, ...]]:
@@ -64,7 +67,9 @@ class _Merger:
     def _can_merge(self, derived: Derived, inner: Select, columns: dict[Ref, Expr], nullable: bool) -> bool:
         if derived.sealed or derived.shared or not is_plain(inner):
             return False
-        if inner.tail.order_by and not self._sets_own_order:
+        if inner.tail.order_by and not self._aggregates:
+            return False
+        if sum(self._used[column] * len(list(walk(output))) for column, output in columns.items()) > _MOST_NODES:
             return False
         if not all(map(can_move, columns.values())):
             return False

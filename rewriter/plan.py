@@ -16,7 +16,7 @@ from rewriter.needs import Answers
 from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
 from rewriter.rollups import rolled_up
-from rewriter.row_order import depends_on_row_order, order_dependent
+from rewriter.row_order import depends_on_row_order, hides_input_order, order_dependent
 from rewriter.scalars import Capabilities, EngineQuery, Inexact, Lookup, require
 from rewriter.split import FEW_ROWS, split
 from rewriter.tree import (
@@ -60,6 +60,7 @@ class Plan:
     finish: str  # Takes the client's parameters, then each column of each reduction as an array.
     joined_back: tuple[Scan, ...]  # What the finish reads from PostgreSQL's own tables.
     caches: tuple[WideTable, ...]  # By name.
+    is_sealed: bool  # Its engine queries tell of rows that the session may not read.
 
 
 def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities) -> Plan:
@@ -81,6 +82,7 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
         render(finish, types, len(answers.parameter_types), bound.names),
         tuple(dict.fromkeys(node for node in nodes if isinstance(node, Scan))),
         tuple(sorted((cache for cache in caches if cache.name in names), key=lambda cache: cache.name)),
+        any(isinstance(node, Derived) and node.sealed for node in walk(bound.query)),
     )
 
 
@@ -183,6 +185,7 @@ class _Planner:
             for at, item in enumerate(group.inner):
                 if isinstance(item, Derived) and takes(item):
                     try:
+                        require(not item.query.tail.order_by or hides_input_order(select))
                         source = self._fusion(sealed=sealed or bool(item.sealed)).relation(item.id, item.query)
                     except Inexact:
                         raise _sealed() if item.sealed else Inexact from None

@@ -46,7 +46,9 @@ def rolled_up(query: EngineQuery, caches: Iterable[WideTable]) -> EngineQuery:
     if not (caches := [cache for cache in caches if cache.rollups]):
         return query
     for cache in caches if query.grouped and not query.joins else ():
-        for rollup in sorted(cache.rollups, key=lambda each: each.rows) if cache.table == query.table else ():
+        for rollup in (
+            sorted(cache.rollups, key=lambda each: (each.rows, len(each.keys))) if cache.table == query.table else ()
+        ):
             with suppress(Inexact):
                 return over_rollup(query, rollup, cache.filter)
     return query.with_nested(lambda nested: rolled_up(nested, caches))

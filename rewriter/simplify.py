@@ -80,7 +80,7 @@ def _simplified(node: Node) -> Node | None:
     """Columns are pruned on the way down, and subselects merged on the way up."""
     match node:
         case Subquery("EXISTS", Select(tail=Tail(_, None | Number("1"), None)) as inner):
-            if is_plain(bare := replace(inner, tail=Tail())):
+            if is_plain(bare := replace(inner, tail=Tail())) and not is_aggregation(inner):
                 return Subquery("EXISTS", rebuild(_as_set(replace(bare, outputs=())), _simplified))
         case Subquery("", Select((value,)) as inner) if inner == Select((value,)) and can_move(value):
             if not (is_aggregation(inner) or has_windows(inner)):

@@ -42,6 +42,7 @@ class Shape:
     cluster_by: tuple[Ref, ...] = ()
     grouping: Grouping | None = None
     outputs: tuple[tuple[str, Expr], ...] = ()  # The definition's select list.
+    holds_more: bool = False  # Than its definition, even if the engine can evaluate all its conditions.
 
     def source(self, column: Ref) -> Ref | None:
         """The column that this one is joined to, if it is part of its role's link."""

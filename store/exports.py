@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from pgwire.errors import PgError, SqlState
 from store.cache import Cache
 from store.copy import Copy
 from store.engine import Engine, EngineError, in_transaction
@@ -36,7 +37,7 @@ class Exports:
                 if time.monotonic() >= self._rest_until.get(name, 0):
                     try:
                         await self.write(cache)
-                    except EngineError as error:
+                    except (EngineError, PgError) as error:
                         log.warning('could not write the Parquet file of cache "%s": %s', name, error)
                         self._rest_until[name] = time.monotonic() + _RETRY_SECONDS
 
@@ -48,6 +49,16 @@ class Exports:
         async with self._lock:
             if (copy := cache.copy) is None or self._written.get(name) is copy:
                 return
+            if copy.layout.shape.holds_more or None in copy.layout.conditions:
+                delete_file(self._directory, name)
+                self._written[name] = copy
+                raise PgError(
+                    SqlState.FEATURE_NOT_SUPPORTED,
+                    f'cannot keep cache "{name}" as Parquet',
+                    detail="The file would have rows that the select leaves out: it has HAVING, a FULL JOIN, more "
+                    "than a key in an outer join, or a condition that only PostgreSQL can evaluate.",
+                    hint="Leave out USING parquet, or that part of the select.",
+                )
             started = time.monotonic()
             try:
                 await self._engine.load(in_transaction(partial(write_file, copy, self.file_of(name))))

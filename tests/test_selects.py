@@ -8,7 +8,16 @@ for _ in range(8):
     NESTED_CASE = f"CASE {NESTED_CASE} {' '.join(f'WHEN {n} THEN {n + 1}' for n in range(7))} END"
     NESTED_COALESCE = f"coalesce(coalesce({NESTED_COALESCE}, city_id), 1)"
 
+NESTED_FIELDS = "SELECT amount AS a FROM sale WHERE sale_id < 99"
+for n in range(20):
+    NESTED_FIELDS = f"SELECT CASE WHEN a > {n} THEN a ELSE -a END AS a FROM ({NESTED_FIELDS}) t"
+
 ANSWERED = [
+    NESTED_FIELDS,
+    "SELECT DISTINCT ON (day) day, sale_id FROM (SELECT * FROM sale ORDER BY day, sale_id DESC) t ORDER BY day",
+    "SELECT name FROM city c WHERE (SELECT ROW(min(amount), NULL::int) FROM sale WHERE city_id = c.city_id) "
+    "= ROW(0, NULL::int)",
+    "SELECT name FROM city WHERE EXISTS (SELECT FROM sale WHERE amount < 0 ORDER BY count(*))",
     "SELECT city_id AS amount, count(*) FROM sale GROUP BY amount, city_id",
     "SELECT -city_id AS city_id, count(*) FROM sale GROUP BY 1 ORDER BY city_id LIMIT 1",
     "SELECT city_id::text, count(*) FROM sale GROUP BY 1 ORDER BY count, city_id OFFSET 1",
@@ -74,6 +83,11 @@ def test_answered(shared_sales, sql):
 def test_refused(shared_sales, sql):
     assert shared_sales.proxied.must(sql).rows == shared_sales.direct.must(sql).rows
     assert shared_sales.proxied.route() == f"postgres:{REFUSED[sql]}"
+
+
+def test_a_subselect_keeps_its_order(shared_sales):
+    inner = "SELECT sale_id, sum(amount) AS total FROM sale GROUP BY 1 ORDER BY 1 DESC"
+    shared_sales.check(f"SELECT * FROM ({inner}) t WHERE total = 7", ordered=True)
 
 
 def test_text_nested_deep_enough_to_crash_the_parser_never_reaches_it(shared_sales):

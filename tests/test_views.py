@@ -77,7 +77,21 @@ def test_a_role_that_may_read_only_the_view_is_sent_only_its_rows(sales, guest):
 
     # The partial rows are the view's own two names: there is no lookup over the hidden third.
     steps = dict(sales.guest.must("EXPLAIN CACHE SELECT count(*) FROM big WHERE upper(name) <> ''").text)
-    assert (steps["route"], steps["partial rows"], steps.get("lookup")) == ("cache:c", "2", None)
+    assert (steps["route"], steps["partial rows"], set(steps)) == ("cache:c", "2", {"route", "partial rows", "finish"})
+
+    create(sales, "CREATE VIEW latest AS SELECT sale_id FROM sale WHERE amount = 1 ORDER BY 1 DESC")
+    sales.direct.must("GRANT SELECT ON latest TO PUBLIC")
+    assert guest("TABLE latest", "postgres").rows == sales.check("TABLE latest", ordered=True).rows
+
+
+def test_a_view_keeps_an_operator_that_its_reader_cannot_see(sales):
+    create(
+        sales,
+        """CREATE SCHEMA far; CREATE OPERATOR far.= (function = int4ne, leftarg = int, rightarg = int);
+           SET search_path = far, pg_catalog, public;
+           CREATE VIEW public.v AS SELECT sum(CASE amount WHEN 1 THEN 1 END) FROM sale; RESET search_path""",
+    )
+    sales.check("TABLE v", "postgres:shadowed_name")
 
 
 def test_the_owners_rights_and_row_security_apply(sales, guest):
