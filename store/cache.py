@@ -17,7 +17,7 @@ from pgwire.errors import PgError, SqlState
 from store.builder import Builder, Verdict
 from store.copy import Copy
 from store.gate import Gate, Watch
-from store.replication.hand_over import WAITING, Report
+from store.replication.hand_over import RESUMED, WAITING, Report
 from store.snapshot import Snapshot
 from store.upkeep.follower import Follower
 
@@ -60,6 +60,7 @@ class Cache:
         self._wanted, self._urgent = asyncio.Event(), asyncio.Event()
         self._next_check: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._rest_until = self._visited_at = self._built_at = self._built_in = 0.0
+        self._working_since = 0.0  # Of the check under way. Infinite while it waits for other sessions.
         self._failures = self._quick_losses = 0
 
     @property
@@ -174,6 +175,7 @@ class Cache:
 
     async def _check(self, *, asked: bool) -> None:
         started, copy = time.monotonic(), self.copy
+        self._working_since = started
         if is_visit := started >= self._next_visit:
             self._visited_at = started
         if not self.definition.enabled or (self.follower and copy):
@@ -191,8 +193,8 @@ class Cache:
             if self.follower:
                 self.install(None)
             self.proven, self.problem, self._failures = None, problem, min(self._failures + 1, 10)
-            work = 0 if problem.sqlstate in _ONLY_WAITED else time.monotonic() - started
-            self._rest_until = time.monotonic() + _REST_PER_WORK * work
+            work = 0 if problem.sqlstate in _ONLY_WAITED else max(time.monotonic() - self._working_since, 0)
+            self._rest_until = time.monotonic() + min(_REST_PER_WORK * work, _MOST_RETRY_SECONDS)
             self._on_change()
 
     async def _is_unobstructed(self, copy: Copy) -> bool:
@@ -215,6 +217,8 @@ class Cache:
     async def _rebuild(self, report: Report) -> Copy:
         def on_progress(progress: PgError) -> None:
             self.progress = progress
+            if progress is WAITING or progress is RESUMED:
+                self._working_since = math.inf if progress is WAITING else time.monotonic()
             report(progress)
 
         started = time.monotonic()
