@@ -12,8 +12,8 @@ from store.gate import Gate, Reading
 from store.replication.stream import Stream
 from store.snapshot import Snapshot
 
+MARKER = "SELECT pg_current_xact_id()::text::int8, pg_logical_emit_message(true, 'pgwide', '')"
 _MOST_ACCOUNTED = 10_000
-_MARKER = "SELECT pg_current_xact_id()::text::int8, pg_logical_emit_message(true, 'pgwide', '')"
 
 
 class Barrier:
@@ -53,7 +53,7 @@ class Barrier:
 
         if reading.flushed < reading.inserted and not has_arrived():
             async with self._gate.connection.held() as connection:
-                self.note_commit(await connection.fetchval(_MARKER))
+                self.note_commit(await connection.fetchval(MARKER))
         await stream.wait(has_arrived)
         if stream.failure:  # The reading may be of another server.
             raise stream.failure

@@ -15,6 +15,7 @@ from tests.support.wire import Client
 LOGICAL = {"wal_level": "logical", "autovacuum": "off", "max_prepared_transactions": "2"}
 SMALL_SALES = SCHEMA.replace("30000", "300")  # These tests build hundreds of copies.
 NEW_SALE = "INSERT INTO sale (sale_id, city_id, amount) SELECT max(sale_id) + 1, 1, 7 FROM sale"
+CUT = "SELECT pg_terminate_backend(active_pid, 10000) FROM pg_replication_slots WHERE database = current_database()"
 WAITING = "waiting for open transactions to end"
 
 _STATEMENT_IN_HINT = re.compile(r"(?:ALTER|CREATE|GRANT) .*?(?=\.(?: |$))")
@@ -168,6 +169,15 @@ def synchronous_standbys(db, names):
         db.direct.must("CHECKPOINT")  # Commits begin to wait only once the checkpointer has seen the setting.
         db.direct.must("SET synchronous_commit = local")
         yield
+
+
+def next_xid(db):
+    """A marker is a transaction, so each one adds to this."""
+    return int(db.direct.value("SELECT pg_snapshot_xmax(pg_current_snapshot())"))
+
+
+def position(db, kind):
+    return int(db.direct.value(f"SELECT pg_current_wal_{kind}_lsn() - '0/0'"))
 
 
 def awaits_standby(db, client):

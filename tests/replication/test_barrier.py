@@ -1,6 +1,8 @@
 """A cached answer holds every commit that PostgreSQL would show, and no other."""
 
-from tests.replication.rig import NEW_SALE, awaits_standby, server_setting, synchronous_standbys
+import pytest
+
+from tests.replication.rig import NEW_SALE, awaits_standby, next_xid, position, server_setting, synchronous_standbys
 from tests.support.sales import TOTALS
 from tests.support.waiting import wait_until
 from tests.support.wire import query
@@ -9,15 +11,6 @@ PAGE, PAGE_HEADER = 8192, 24
 SEGMENT, SEGMENT_HEADER = 16 << 20, 40
 # The stream never mentions this transaction, so the next read must wait for a position in the log.
 ROLLED_BACK = "BEGIN; INSERT INTO other VALUES (0); ROLLBACK"
-
-
-def next_xid(db):
-    """A marker is a transaction, so each one adds to this."""
-    return int(db.direct.value("SELECT pg_snapshot_xmax(pg_current_snapshot())"))
-
-
-def position(db, kind):
-    return int(db.direct.value(f"SELECT pg_current_wal_{kind}_lsn() - '0/0'"))
 
 
 def pad(client, size):
@@ -94,31 +87,25 @@ def test_reads_after_plain_commits_write_no_marker(sales):
     assert next_xid(sales) - before - commits <= 3
 
 
-def test_the_log_may_end_at_a_page_boundary(sales):
-    def fill_page():
-        pad(sales.direct, PAGE - position(sales, "insert") % PAGE + 1000)
-        start = position(sales, "insert")
-        pad(sales.direct, 1000)
-        overhead = (end := position(sales, "insert")) - start - 1000
-        pad(sales.direct, max(PAGE - end % PAGE - overhead, 0))
-        return position(sales, "insert") % PAGE == PAGE_HEADER
+def fill_page(db):
+    pad(db.direct, PAGE - position(db, "insert") % PAGE + 1000)
+    start = position(db, "insert")
+    pad(db.direct, 1000)
+    overhead = (end := position(db, "insert")) - start - 1000
+    pad(db.direct, max(PAGE - end % PAGE - overhead, 0))
+    return position(db, "insert") % PAGE == PAGE_HEADER
 
+
+def switch_segment(db):
+    db.direct.must("SELECT pg_switch_wal()")
+    return position(db, "insert") % SEGMENT == SEGMENT_HEADER
+
+
+@pytest.mark.parametrize("reach_boundary", [fill_page, switch_segment], ids=["page", "segment"])
+def test_the_log_may_end_at_a_boundary(sales, reach_boundary):
     sales.direct.must(NEW_SALE)
     sales.direct.must(ROLLED_BACK)
-    wait_until(fill_page)
-    before = next_xid(sales)
-    assert (sales.proxied.must(TOTALS).rows, next_xid(sales)) == (sales.direct.must(TOTALS).rows, before)
-    assert sales.proxied.route() == "cache:c"
-
-
-def test_the_log_may_end_at_a_segment_boundary(sales):
-    def switch_segment():
-        sales.direct.must("SELECT pg_switch_wal()")
-        return position(sales, "insert") % SEGMENT == SEGMENT_HEADER
-
-    sales.direct.must(NEW_SALE)
-    sales.direct.must(ROLLED_BACK)
-    wait_until(switch_segment)
+    wait_until(lambda: reach_boundary(sales))
     before = next_xid(sales)
     assert (sales.proxied.must(TOTALS).rows, next_xid(sales)) == (sales.direct.must(TOTALS).rows, before)
     assert sales.proxied.route() == "cache:c"

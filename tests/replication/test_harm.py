@@ -8,6 +8,7 @@ import pytest
 
 from proxy.demo.postgres import ThrowawayServer
 from tests.replication.rig import (
+    CUT,
     LOGICAL,
     NEW_SALE,
     SMALL_SALES,
@@ -234,6 +235,42 @@ def test_a_slot_that_holds_too_much_log_is_given_up(logical_server, tmp_path):
         idler.must("COMMIT")
         db.recovers()
         db.follows()
+
+
+def test_a_slot_that_holds_too_much_log_is_given_up_while_its_stream_is_cut(logical_server, tmp_path):
+    with (
+        Rig(logical_server, tmp_path, "--max-slot-lag", "4MB", "--slot", "persistent") as db,
+        Client(logical_server.url()) as admin,
+    ):
+        cache_sales(db)
+        admin.must(f"ALTER DATABASE {db.name} ALLOW_CONNECTIONS false")  # Those that are open stay.
+        assert db.column(CUT) == ["t"]
+        wait_until(lambda: "its slot kept" in db.log())
+        db.direct.must(NEW_SALE)
+        db.check(TOTALS, "postgres:behind")
+        assert db.slots("active") == ["f"]
+
+        db.direct.must("SELECT pg_logical_emit_message(true, 'padding', repeat('x', 5 << 20))")
+        wait_until(lambda: not db.slots())
+        assert "--max-slot-lag" in db.log()
+        admin.must(f"ALTER DATABASE {db.name} ALLOW_CONNECTIONS true")
+        db.recovers()
+        db.follows()
+
+
+def test_a_refused_replication_connection_gets_a_snapshot(db, tmp_path):
+    """Membership of rds_replication passes for the right to stream, which only RDS honours."""
+    db.direct.must(f"""
+        {SMALL_SALES}; CREATE ROLE rds_replication; CREATE ROLE hopeful LOGIN IN ROLE rds_replication;
+        GRANT CREATE ON DATABASE {db.name} TO hopeful;
+        ALTER TABLE sale OWNER TO hopeful; ALTER TABLE city OWNER TO hopeful""")
+    with another_proxy(db.server.url(db.name, "hopeful"), tmp_path) as client:
+        notice = client.must("CREATE CACHE c FOR TABLE sale").notices[-1]
+        assert notice["D"].startswith("REFRESH ON DEMAND") and "replication connection is refused" in notice["D"]
+        assert db.leftovers() == []
+        comparison.check(db.direct, client, TOTALS)
+        db.direct.must(NEW_SALE)
+        comparison.check(db.direct, client, TOTALS, "postgres:stale")
 
 
 def test_a_server_with_no_free_slot_gets_a_snapshot(db):

@@ -5,14 +5,13 @@ import signal
 
 import pytest
 
-from tests.replication.rig import NEW_SALE, server_setting
+from tests.replication.rig import CUT, NEW_SALE, server_setting
 from tests.support.waiting import wait_until
 
 WRITES = f"""
 {NEW_SALE}; UPDATE sale SET amount = amount + 1 WHERE sale_id % 7 = 0;
 DELETE FROM sale WHERE sale_id = (SELECT min(sale_id) FROM sale); UPDATE city SET name = name || '!' WHERE city_id = 2
 """
-CUT = "SELECT pg_terminate_backend(active_pid, 10000) FROM pg_replication_slots WHERE database = current_database()"
 
 
 def test_a_restart_is_warm_after_sigterm_and_after_sigkill(durable_sales):
