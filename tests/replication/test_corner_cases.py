@@ -9,7 +9,7 @@ from tests.replication.rig import (
     read_notice,
     server_setting,
 )
-from tests.support.comparison import check
+from tests.support.comparison import Way, check, compare
 from tests.support.waiting import wait_until
 from tests.support.wire import Client, query
 
@@ -80,6 +80,9 @@ def test_a_generated_column_is_followed_where_a_publication_carries_it(db, tmp_p
         client.must("CREATE CACHE c REFRESH ON COMMIT FOR TABLE t")
         db.direct.must("INSERT INTO t VALUES (4)")
         assert check(db.direct, client, "SELECT sum(twice) FROM t").text == [("8",)]
+        db.direct.must("ALTER TABLE t ALTER twice SET EXPRESSION AS (3 * k)")
+        wait_until(lambda: compare(db.direct, client, Way.SIMPLE, "SELECT sum(twice) FROM t")[1] == "cache:c")
+        assert check(db.direct, client, "SELECT sum(twice) FROM t").text == [("12",)]
 
 
 def test_a_key_that_is_dropped_and_added_again_in_one_transaction(db):

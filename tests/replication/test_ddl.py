@@ -199,8 +199,9 @@ def test_a_new_expression_for_a_generated_column(db):
         INSERT INTO t VALUES (1, 1)""")
     db.proxied.must("CREATE CACHE c FOR TABLE t")
     db.direct.must("ALTER TABLE t ALTER twice SET EXPRESSION AS (3 * n)")
-    assert db.check("SELECT sum(twice) FROM t", route=None).text == [("3",)]
+    assert db.check("SELECT sum(twice) FROM t", "postgres").text == [("3",)]
     db.recovers(SUM)
+    db.check("SELECT sum(twice) FROM t", "postgres:column_missing")
     db.follows(RAISE, SUM)
 
 
@@ -257,6 +258,8 @@ def test_a_replaced_view(sales):
     before = sales.check(count := "SELECT count(*) FROM big_sale JOIN sale USING (sale_id)", route=None).rows
     sales.direct.must("CREATE OR REPLACE VIEW big_sale AS SELECT * FROM sale WHERE amount > 10")
     assert sales.check(count, route=None).rows != before
+    sales.follows()
+    assert sales.builds() == 1
 
 
 def test_row_security_applies_as_soon_as_it_is_enabled(sales):
