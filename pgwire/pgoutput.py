@@ -11,7 +11,7 @@ from typing import Final, NamedTuple, Self, TypeAlias
 
 from pgwire.framing import ProtocolError, Reader
 
-KEEPALIVE, WAL_DATA = b"kw"
+KEEPALIVE = ord("k")
 BEGIN, COMMIT, RELATION, INSERT, UPDATE, DELETE, TRUNCATE = b"BCRIUDT"
 CHANGES = frozenset((INSERT, UPDATE, DELETE, TRUNCATE))
 WAL_DATA_HEADER = 25  # The tag, two positions and a clock.
