@@ -15,8 +15,9 @@ KEEPALIVE = ord("k")
 BEGIN, COMMIT, RELATION, INSERT, UPDATE, DELETE, TRUNCATE = b"BCRIUDT"
 CHANGES = frozenset((INSERT, UPDATE, DELETE, TRUNCATE))
 WAL_DATA_HEADER = 25  # The tag, two positions and a clock.
+FIRST_ROW = 5  # Where its tag is in a change: after the change's own, and the relation.
+NEW_ROW, TEXT_VALUE, NULL_VALUE, _TOAST = b"Ntnu"
 
-_NEW, _TEXT, _NULL, _TOAST = b"Ntnu"
 _UINT16, _UINT32, _UINT64 = struct.Struct("!H"), struct.Struct("!I"), struct.Struct("!Q")
 _KEEPALIVE, _STATUS = struct.Struct("!xQ8x?"), struct.Struct("!cQQQq?")
 
@@ -93,7 +94,7 @@ def changed_relations(message: bytes) -> tuple[int, ...]:
 
 def changed_rows(message: bytes) -> tuple[list[Cell] | None, list[Cell] | None]:
     """The old row and the new. An UPDATE has an old one only if its identity changed, or is FULL."""
-    old, at = (None, 5) if message[5] == _NEW else _row(message, 6)
+    old, at = (None, FIRST_ROW) if message[FIRST_ROW] == NEW_ROW else _row(message, FIRST_ROW + 1)
     return old, None if message[0] == DELETE else _row(message, at + 1)[0]
 
 
@@ -104,12 +105,12 @@ def _row(message: bytes, at: int) -> tuple[list[Cell], int]:
     read_length = _UINT32.unpack_from
     for _ in range(count):
         kind = message[at]
-        if kind == _TEXT:
+        if kind == TEXT_VALUE:
             start = at + 5
             at = start + read_length(message, at + 1)[0]
             cells.append(message[start:at].decode())
-        elif kind in (_NULL, _TOAST):
-            cells.append(None if kind == _NULL else UNCHANGED)
+        elif kind in (NULL_VALUE, _TOAST):
+            cells.append(None if kind == NULL_VALUE else UNCHANGED)
             at += 1
         else:
             raise ProtocolError(f"invalid kind of value {chr(kind)!r} in a row")

@@ -1,29 +1,46 @@
 """From transactions to their net effect on each mirror."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import itemgetter
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias
 
 import pyarrow
 
-from catalog.sources import Sources
+from catalog.sources import Source, Sources
 from pgwire.pgoutput import TRUNCATE, UNCHANGED, UPDATE, Cell, changed_relations, changed_rows
 from store.layout import Layout
 from store.mirror import LEAF, Mirror, field_name
 from store.replication.spool import Transaction
+from store.upkeep.bulk import Irregular, net_effect
 
 Row = tuple[Cell, ...]  # A mirror's columns, in its order.
+Texts: TypeAlias = "pyarrow.ChunkedArray[pyarrow.StringScalar]"
 
-_BATCH_CHANGES = 50_000
+BATCH_CHANGES = 100_000
 _BATCH_BYTES = 16 << 20
+_MOST_IMAGES = 50_000  # They take ten times the memory of their messages.
+_LEAST_IN_BULK = 1_000  # Below this, calling Arrow costs more than it saves.
 _UNCHANGED = frozenset([UNCHANGED])  # Hashing each cell is much faster than comparing it.
 
 
-class Change(NamedTuple):
-    table: int
-    old: Row | None  # Its key at least; None for an insert.
-    new: Row | None
+@dataclass(frozen=True, slots=True, eq=False)
+class Changes:
+    """For each key that was touched, its row or the fact that it is gone. For a bag, what came and went.
+
+    The rows are as `Mirror.conversions` reads them. A column with UNCHANGED values has a flag beside it, and
+    then each row has its origin's key too.
+    """
+
+    mirror: Mirror
+    rows: pyarrow.Table
+    only_new: bool  # No row that was there before has changed.
+
+    def columns(self) -> dict[str, Texts]:
+        return {column.name: self.rows[field_name(column)] for column in self.mirror.columns}
 
 
 class Truncation(NamedTuple):
@@ -38,12 +55,12 @@ class Image(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Changes:
-    """For each key that was touched, its row or the fact that it is gone. For a bag, what came and went."""
+class Images:
+    """Changes, gathered row by row."""
 
     mirror: Mirror
     images: dict[Row | int, Image] = field(default_factory=dict)
-    only_new: bool = True  # No row that was there before has changed.
+    only_new: bool = True
     _key: Callable[[Sequence[Cell]], Row] = field(init=False)
     _key_only: Callable[[Sequence[Cell]], Row] = field(init=False)  # Of a row with a NULL appended.
 
@@ -74,22 +91,14 @@ class Changes:
         if new:
             images[self._key(new)] = Image(new, True, origin)
 
-    def columns(self) -> dict[str, Row]:
-        rows = zip(*(image.row for image in self.images.values()), strict=True)
-        return dict(zip((column.name for column in self.mirror.columns), rows, strict=True))
-
-    def to_arrow(self, columns: dict[str, Row]) -> pyarrow.Table:
-        """Its `columns()`, as `Mirror.conversions` reads them.
-
-        One with UNCHANGED values has a flag beside it, and then each row has its origin's key too.
-        """
+    def to_changes(self) -> Changes:
         images = self.images.values()
         arrays: dict[str, pyarrow.Array[pyarrow.Scalar[pyarrow.DataType]]] = {
             "present": pyarrow.array([image.present for image in images], pyarrow.bool_())
         }
         has_origins = False
-        for column in self.mirror.columns:
-            cells = columns[column.name]
+        columns = zip(*(image.row for image in images), strict=True)
+        for column, cells in zip(self.mirror.columns, columns, strict=True):
             if not _UNCHANGED.isdisjoint(cells):
                 has_origins = True
                 arrays[f"{field_name(column)}_unchanged"] = pyarrow.array([cell is UNCHANGED for cell in cells])
@@ -98,54 +107,81 @@ class Changes:
         for at, name in enumerate(self.mirror.identity if has_origins else ()):
             origins = [image.origin[at] if image.origin else None for image in images]
             arrays[f"{name}_origin"] = pyarrow.array(origins, pyarrow.string())
-        return pyarrow.table(arrays)
+        return Changes(self.mirror, pyarrow.table(arrays), self.only_new)
+
+
+class _Target:
+    """Picks a mirror's columns out of its leaves' rows, which need not have them in one order."""
+
+    def __init__(self, mirror: Mirror, source: Source) -> None:
+        sent = {leaf.oid: tuple(name for name, _ in leaf.relation.columns) for leaf in source.leaves}
+        self._orders = set(sent.values())
+        self._pickers = {
+            leaf: picker([(*names, LEAF.name).index(column.name) for column in mirror.columns])
+            for leaf, names in sent.items()
+        }
+
+    def images(self, mirror: Mirror, messages: Iterable[bytes]) -> Images:
+        images = Images(mirror)
+        for message in messages:
+            (leaf,), (old, new) = changed_relations(message), changed_rows(message)
+            pick = self._pickers[leaf]
+            after = None if new is None else pick([*new, str(leaf)])
+            before = pick([*old, str(leaf)]) if old is not None else after if message[0] == UPDATE else None
+            images.add(before, after)
+        return images
+
+    def changes(self, mirror: Mirror, messages: Sequence[bytes]) -> Iterable[Changes]:
+        if len(messages) >= _LEAST_IN_BULK and len(self._orders) == 1 and not mirror.is_bag:
+            with suppress(Irregular):
+                return [Changes(mirror, *net_effect(mirror, min(self._orders), messages))]
+        parts = (messages[at : at + _MOST_IMAGES] for at in range(0, len(messages), _MOST_IMAGES))
+        return (self.images(mirror, part).to_changes() for part in parts)
 
 
 class Decoder:
-    """Picks each mirror's columns out of its leaves' rows, which need not have them in one order."""
-
     def __init__(self, layout: Layout, sources: Sources) -> None:
-        self._targets: dict[int, list[tuple[int, Callable[[Sequence[Cell]], Row]]]] = {}
-        for oid, mirror in layout.mirrors.items():
+        self._targets = {oid: _Target(mirror, sources[oid]) for oid, mirror in layout.mirrors.items()}
+        self._tables: dict[int, list[int]] = {}  # By leaf.
+        for oid in layout.mirrors:
             for leaf in sources[oid].leaves:
-                names = [*(name for name, _ in leaf.relation.columns), LEAF.name]
-                pick = picker([names.index(column.name) for column in mirror.columns])
-                self._targets.setdefault(leaf.oid, []).append((oid, pick))
+                self._tables.setdefault(leaf.oid, []).append(oid)
 
-    def changes(self, message: bytes) -> Iterator[Change | Truncation]:
-        for leaf in changed_relations(message):
-            for table, pick in self._targets.get(leaf, ()):
-                if message[0] == TRUNCATE:
-                    yield Truncation(table, leaf)
-                    continue
-                old, new = changed_rows(message)
-                after = None if new is None else pick([*new, str(leaf)])
-                before = pick([*old, str(leaf)]) if old is not None else after if message[0] == UPDATE else None
-                yield Change(table, before, after)
+    def images(self, layout: Layout, transaction: Transaction) -> dict[int, Images] | None:
+        """All of a small transaction, by table. None if it truncates one."""
+        messages: dict[int, list[bytes]] = {}
+        for table, part in self._parts([transaction]):
+            if isinstance(part, Truncation):
+                return None
+            messages.setdefault(table, []).extend(part)
+        return {table: self._targets[table].images(layout.mirrors[table], own) for table, own in messages.items()}
 
     def batches(self, layout: Layout, transactions: Iterable[Transaction]) -> Iterator[Changes | Truncation]:
         """To be applied in order. Each is of bounded size."""
-        batch: dict[int, Changes] = {}
+        for table, part in self._parts(transactions):
+            if isinstance(part, Truncation):
+                yield part
+            else:
+                yield from self._targets[table].changes(layout.mirrors[table], part)
+
+    def _parts(self, transactions: Iterable[Transaction]) -> Iterator[tuple[int, list[bytes] | Truncation]]:
+        """Each table's changes stay in order."""
+        held: defaultdict[int, list[bytes]] = defaultdict(list)
         count = size = 0
-        for message in (message for transaction in transactions for message in transaction.messages()):
-            for change in self.changes(message):
-                if isinstance(change, Truncation):
-                    if change.table in batch:
-                        yield batch.pop(change.table)
-                    yield change
-                    continue
-                if change.table not in batch:
-                    batch[change.table] = Changes(layout.mirrors[change.table])
-                batch[change.table].add(change.old, change.new)
+        for message in chain.from_iterable(transaction.messages() for transaction in transactions):
+            for leaf in changed_relations(message):
+                for table in self._tables.get(leaf, ()):
+                    if message[0] != TRUNCATE:
+                        held[table].append(message)
+                        continue
+                    if table in held:
+                        yield table, held.pop(table)
+                    yield table, Truncation(table, leaf)
             count, size = count + 1, size + len(message)
-            if count >= _BATCH_CHANGES or size >= _BATCH_BYTES:
-                yield from batch.values()
-                batch, count, size = {}, 0, 0
-        yield from batch.values()
-
-
-def distinct_texts(cells: Iterable[Cell]) -> list[str]:
-    return cast(list[str], list(set(cells) - {None, UNCHANGED}))
+            if count >= BATCH_CHANGES or size >= _BATCH_BYTES:
+                yield from held.items()
+                held, count, size = defaultdict(list), 0, 0
+        yield from held.items()
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Cell]], Row]:

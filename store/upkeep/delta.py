@@ -14,7 +14,7 @@ from store.copy import Copy
 from store.engine import EngineError
 from store.replication.spool import Transaction
 from store.snapshot import Snapshot
-from store.upkeep.changes import Changes, Decoder, Row, filled
+from store.upkeep.changes import Decoder, Images, Row, filled
 from store.upkeep.fit import may_reach_old_facts
 from store.upkeep.index import Index, Key, Unindexed
 from store.upkeep.patched import Pairs, Patched
@@ -121,7 +121,7 @@ class Delta:
                 if self._changes > MAX_CHANGES or self._size > _MAX_BYTES:
                     raise Unmerged
                 decoded = [self._decode(each) for each in waiting]
-                await self._prefetch([batch for batches in decoded for batch in batches])
+                await self._prefetch([batch for batches in decoded for batch in batches.values()])
                 for transaction, batches in zip(waiting, decoded, strict=True):
                     await self._take(transaction.xid, batches)
                     self.taken += 1
@@ -133,19 +133,17 @@ class Delta:
             self._is_stuck |= self.taken < len(self.backlog)
             self._progress.set()
 
-    def _decode(self, transaction: Transaction) -> list[Changes]:
-        batches = []
-        for batch in self._decoder.batches(self.copy.layout, [transaction]):
-            if not isinstance(batch, Changes) or (batch.mirror.is_bag and not self._only_adds_facts(batch)):
-                raise Unmerged
-            batches.append(batch)
+    def _decode(self, transaction: Transaction) -> dict[int, Images]:
+        batches = self._decoder.images(self.copy.layout, transaction)
+        if batches is None or any(each.mirror.is_bag and not self._only_adds_facts(each) for each in batches.values()):
+            raise Unmerged
         return batches
 
-    def _only_adds_facts(self, batch: Changes) -> bool:
+    def _only_adds_facts(self, batch: Images) -> bool:
         is_dimension = any(role.table == batch.mirror.table for role in self._shape.roles[1:])
         return not is_dimension and all(image.present for image in batch.images.values())
 
-    async def _prefetch(self, batches: list[Changes]) -> None:
+    async def _prefetch(self, batches: list[Images]) -> None:
         """For all the waiting transactions at once: the rows that they replace, and what their facts link to."""
         facts: list[Row] = []
         for table in self.tables.values():
@@ -164,11 +162,11 @@ class Delta:
                     link = self._by_role[0].index(_names(sources)).values
                     await self._by_role[number].index(_names(owns)).load(self.copy, map(link, facts))
 
-    async def _take(self, xid: int, batches: list[Changes]) -> None:
+    async def _take(self, xid: int, batches: dict[int, Images]) -> None:
         """End the affected facts' rows as they were, patch the mirrors, and join those facts again."""
         fact = self._by_role[0]
-        appended = [image.row for batch in batches if batch.mirror.is_bag for image in batch.images.values()]
-        changes = {batch.mirror.table.oid: self._old_and_new(batch) for batch in batches if not batch.mirror.is_bag}
+        appended = [image.row for batch in batches.values() if batch.mirror.is_bag for image in batch.images.values()]
+        changes = {oid: self._old_and_new(batch) for oid, batch in batches.items() if not batch.mirror.is_bag}
         before = await self._affected(xid, changes)
         if len(self._versions) + 2 * len(before) > _MAX_WIDE_ROWS:
             raise Unmerged
@@ -196,7 +194,7 @@ class Delta:
                     before |= {fact.key_of(row): row for row in reached}
         return before
 
-    def _old_and_new(self, batch: Changes) -> Pairs:
+    def _old_and_new(self, batch: Images) -> Pairs:
         table, pairs = self.tables[batch.mirror.table.oid], {}
         for row, present, origin in sorted(batch.images.values(), key=lambda image: image.present):
             old = None if batch.only_new else table.identified(table.key_of(row))

@@ -2,22 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
+import pyarrow
+import pyarrow.compute
+
+from catalog.types import Kind
+from rewriter.scalars import Form
 from store.dialect import type_sql
 from store.dictionary import MAX_VALUE_LENGTH, MAX_VALUES, Dictionary
 from store.forms import Profile, widened
 from store.layout import Layout
-from store.upkeep.changes import Row, distinct_texts
+from store.upkeep.changes import Texts
 
 
-def fitted(layout: Layout, table: int, columns: Mapping[str, Row]) -> Layout:
+def fitted(layout: Layout, table: int, columns: Mapping[str, Texts]) -> Layout:
     """The same layout if these values of the table's fit it. A dictionary that would be too large is left out."""
     mirror = layout.mirrors[table]
-    values = {name: distinct_texts(cells) for name, cells in columns.items()}
-    profiles = {**mirror.profiles, **{name: widened(mirror.stored[name].form, each) for name, each in values.items()}}
+    profiles = {**mirror.profiles, **{name: _widened(mirror.stored[name].form, each) for name, each in columns.items()}}
     dictionaries = dict(layout.dictionaries)
     for column, dictionary in layout.dictionaries.items():
-        if layout.mirror(column.relation) is mirror and (new := set(values.get(column.name, ())) - dictionary.known):
+        texts = _distinct(columns[column.name]) if layout.mirror(column.relation) is mirror else []
+        if new := set(texts) - dictionary.known:
             if len(dictionary.values) + len(new) > 2 * MAX_VALUES or max(map(len, new)) > MAX_VALUE_LENGTH:
                 del dictionaries[column]
             else:
@@ -26,6 +32,17 @@ def fitted(layout: Layout, table: int, columns: Mapping[str, Row]) -> Layout:
         return layout
     mirrors = {**layout.mirrors, table: replace(mirror, profiles=profiles)}
     return replace(layout, mirrors=mirrors, dictionaries=dictionaries)
+
+
+def _widened(form: Form, texts: Texts) -> Profile:
+    if form.kind is Kind.INTEGER:  # Only the extremes count.
+        extremes = pyarrow.compute.min_max(texts.cast(pyarrow.int64())).values()
+        return widened(form, [str(each.as_py()) for each in extremes if each.is_valid])
+    return widened(form, _distinct(texts))
+
+
+def _distinct(texts: Texts) -> list[str]:
+    return cast(list[str], texts.unique().drop_null().to_pylist())
 
 
 def same_storage(old: Layout, new: Layout) -> bool:

@@ -165,6 +165,36 @@ def test_partitions_with_their_own_column_order(db):
     check_each(db, writes, "SELECT * FROM t JOIN d USING (k)")
 
 
+@pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
+def test_thousands_of_changes_at_once(db, identity):
+    """So many are decoded a column at a time, unless a TOASTed value is missing."""
+    schema = f"""
+        CREATE TABLE t (unused text, k int, part int, s text, n numeric, PRIMARY KEY (k, part))
+            PARTITION BY LIST (part);
+        CREATE TABLE a PARTITION OF t FOR VALUES IN (0); CREATE TABLE b PARTITION OF t FOR VALUES IN (1);
+        ALTER TABLE a REPLICA IDENTITY {identity}; ALTER TABLE b REPLICA IDENTITY {identity};
+        ALTER TABLE t ALTER s SET STORAGE EXTERNAL, ALTER unused SET STORAGE EXTERNAL"""
+    follow(db, schema, "AS SELECT k, part, s, n FROM t")
+    insert = """INSERT INTO t SELECT repeat('u', 9000 * (i % 500 = 0)::int), i, i % 2,
+        (ARRAY['', 'n', 'tun', 'Évry 😀', repeat('é', 100), repeat('t', 300)])[i % 7], nullif(i % 5, 0) * 1.5
+        FROM generate_series({}, {}) i; """.format
+    writes = (
+        insert(1, 1200),
+        "UPDATE t SET n = k",
+        "UPDATE t SET k = -k WHERE k % 3 = 0; UPDATE t SET n = NULL; UPDATE t SET k = -k WHERE k % 2 = 0 AND k < 0",
+        "UPDATE t SET part = 1 - part; DELETE FROM t WHERE k % 11 = 0",
+        insert(2001, 3200) + "UPDATE t SET n = 'NaN' WHERE k > 3000; DELETE FROM t WHERE k > 2500",
+        "DELETE FROM t WHERE k > 0;" + insert(1, 1200),
+        "UPDATE t SET s = repeat('long', 20000) WHERE k = 1; UPDATE t SET n = 1 WHERE k <> 1",
+        "UPDATE t SET n = 2",
+        insert(4001, 5200) + "TRUNCATE a;" + insert(6001, 7200),
+    )
+    for write in writes:
+        db.direct.must(write)
+        db.proxied.must("SHOW CACHES")
+        db.check("SELECT k, part, s, n FROM t")
+
+
 def test_one_table_in_several_roles(db):
     schema = """CREATE TABLE staff (id int PRIMARY KEY, boss int REFERENCES staff ON UPDATE CASCADE, pay int);
         INSERT INTO staff VALUES (1, NULL, 90), (2, 1, 50), (3, 2, 10), (4, 2, 20)"""
