@@ -45,11 +45,11 @@ def merge(
             table, is_new = batch.table, False
             _stage_truncation(session, layout.mirrors[table], batch.leaf)
         else:
-            table, is_new, columns = batch.mirror.table.oid, batch.only_new, batch.columns()
-            earlier, layout = layout, fitted(layout, table, columns)
+            table, is_new = batch.mirror.table.oid, batch.only_new
+            earlier, layout = layout, fitted(layout, table, batch.columns())
             if not same_storage(earlier, layout):
                 raise Outgrown
-            _stage(session, batch, columns)
+            _stage(session, batch)
         _apply_staged(session, layout, layout.mirrors[table], only_new=is_new)
         only_new[table] = only_new.get(table, True) and is_new
     for column, dictionary in layout.dictionaries.items():
@@ -108,9 +108,9 @@ def _has_drifted(estimate: int, rows: int) -> bool:
     return abs(rows - estimate) > _ESTIMATE_DRIFT * estimate
 
 
-def _stage(session: Session, changes: Changes, columns: dict[str, Row]) -> None:
+def _stage(session: Session, changes: Changes) -> None:
     """`staged` has every identity that changed: with all the rows that it now has, or one that is not present."""
-    mirror, batch = changes.mirror, changes.to_arrow(columns)
+    mirror, batch = changes.mirror, changes.rows
     conversions, source = mirror.conversions(), "batch"
     for name in conversions:
         if (flag := f"{name.removesuffix('_scale')}_unchanged") in batch.column_names:
