@@ -215,14 +215,26 @@ def count(session: Session, sql: str) -> int:
     return int(number)
 
 
+class _Loan:
+    """DuckDB holds whatever was registered until the transaction ends. This can give its table up before that."""
+
+    def __init__(self, table: pyarrow.Table) -> None:
+        self.table = table
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table.__arrow_c_stream__(requested_schema)  # type: ignore[no-untyped-call]
+
+
 @contextmanager
 def registered(session: Session, tables: Mapping[str, pyarrow.Table]) -> Iterator[None]:
     """After an error the session is closed, and its tables go with it."""
-    for name, table in tables.items():
-        session.register(name, table)
+    loans = {name: _Loan(table) for name, table in tables.items()}
+    for name, loan in loans.items():
+        session.register(name, loan)
     yield
-    for name in tables:
+    for name, loan in loans.items():
         session.unregister(name)
+        del loan.table
 
 
 def fetch_rows(
