@@ -23,6 +23,7 @@ from store.upkeep.patched import Pairs, Patched
 MAX_CHANGES = 8_000
 _MAX_BYTES = 4 << 20
 _MAX_WIDE_ROWS = 30_000
+_MAX_REACHED_ROWS = 1_000  # By one transaction's dimension rows. The merge would have to find them all again.
 _ROWS_PER_TURN = 250
 
 Parts = tuple[Row | None, ...]  # For each role, its row if it matched.
@@ -56,6 +57,7 @@ class Delta:
     ) -> None:
         self.copy, self.backlog = copy, backlog
         self.taken = 0  # Of the backlog.
+        self.is_stuck = False  # It will take no more.
         self.behind_since: float | None = None  # When the oldest transaction that it has not taken arrived.
         self.tables = {oid: Patched(copy, mirror, index) for oid, mirror in copy.layout.mirrors.items()}
         self._decoder, self._allowance, self._on_due = decoder, allowance, on_due
@@ -65,21 +67,20 @@ class Delta:
         self._current: dict[Key, list[_Version]] = {}  # By fact.
         self._moves_dimensions: set[int] = set()  # Transactions.
         self._changes = self._size = 0
-        self._is_stuck = False
         self._task: asyncio.Task[None] | None = None
         self._progress = asyncio.Event()
 
     def advance(self) -> None:
-        if not self._is_stuck and (self._task is None or self._task.done()):
+        if not self.is_stuck and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._take_all())
 
     def charge(self, seconds: float) -> None:
         self._allowance -= seconds
-        if self._allowance < 0 and not self._is_stuck:
+        if self._allowance < 0 and not self.is_stuck:
             self._on_due()
 
     def stop(self) -> None:
-        self._is_stuck = True
+        self.is_stuck = True
         self._progress.set()
         if self._task:
             self._task.cancel()
@@ -89,7 +90,7 @@ class Delta:
         backlog = self.backlog
         end = next((at + 1 for at in reversed(range(len(backlog))) if snapshot.sees(backlog[at].xid)), 0)
         while self.taken < end:
-            if self._is_stuck:
+            if self.is_stuck:
                 raise Unmerged
             self.advance()
             self._progress.clear()
@@ -130,7 +131,7 @@ class Delta:
             self._on_due()
         finally:
             self.behind_since = None
-            self._is_stuck |= self.taken < len(self.backlog)
+            self.is_stuck |= self.taken < len(self.backlog)
             self._progress.set()
 
     def _decode(self, transaction: Transaction) -> dict[int, Images]:
@@ -211,7 +212,9 @@ class Delta:
             sources, owns = zip(*(pair for pair in link if pair[0].relation == parent), strict=True)
             table, wanted = self._by_role[parent], set(map(self._by_role[role].index(_names(owns)).values, rows))
             index = table.index(_names(sources))
-            await index.load(self.copy, wanted)
+            distinct = max(table.mirror.distinct[name] for name in _names(sources))
+            seems_few = 2 * len(wanted) * self.copy.rows < distinct * _MAX_REACHED_ROWS  # Then counting is a waste.
+            await index.load(self.copy, wanted, at_most=None if seems_few else _MAX_REACHED_ROWS)
             role, rows = parent, [row for key in set(map(index.key, wanted)) for row in table.matching(index, key)]
         if self._by_role[0].mirror.is_bag and (rows or self._versions):  # Neither kind can be found again by key.
             raise Unmerged

@@ -61,14 +61,14 @@ class Index:
             return values
         return tuple([canonical(str(text)) for canonical, text in zip(self._canonical, values, strict=True)])
 
-    async def load(self, copy: Copy, wanted: Iterable[Row]) -> None:
-        """Afterwards `rows` has the key of each of these values."""
+    async def load(self, copy: Copy, wanted: Iterable[Row], *, at_most: int | None = None) -> None:
+        """Afterwards `rows` has the key of each of these values. Raises Unindexed rather than fetch over `at_most`."""
         missing = {key: values for values in wanted if (key := self.key(values)) and key not in self.rows}
         if missing:
             mirror = copy.layout.mirrors[self._table]
             columns = map(mirror.stored.__getitem__, self._columns)
             tests = list(map(_may_be_among, columns, zip(*missing.values(), strict=True)))
-            found = await self._fetch(copy, tests, _MAX_FETCHED_ROWS, _MAX_FETCHED_CHARACTERS)
+            found = await self._fetch(copy, tests, at_most, _MAX_FETCHED_CHARACTERS)
             self.rows.update((key, found.get(key, ())) for key in missing)
 
     async def load_all(self, copy: Copy, room: int) -> None:
@@ -87,12 +87,15 @@ class Index:
         for key in filter(None, keys):
             self.rows.pop(key, None)
 
-    async def _fetch(self, copy: Copy, tests: list[str], max_rows: int, max_characters: int) -> _Groups:
+    async def _fetch(self, copy: Copy, tests: list[str], at_most: int | None, max_characters: int) -> _Groups:
+        """Given `at_most`, it counts first: that reads only the tested columns, and stops early."""
         mirror = copy.layout.mirrors[self._table]
         source = f"FROM {mirror.name} WHERE {' AND '.join([copy.guard or 'TRUE', *tests])}"
 
         def run(session: Session) -> tuple[_Groups, int]:
-            if not tests and count(session, f"SELECT count(*) {source}") > max_rows:
+            max_rows = _MAX_FETCHED_ROWS if at_most is None else max(at_most, 0)
+            counting = f"SELECT count(*) FROM (SELECT 1 {source} LIMIT {max_rows + 1})"
+            if at_most is not None and count(session, counting) > max_rows:
                 raise ResultTooLarge
             session.execute(f"SELECT {', '.join(mirror.printed().values())} {source}")
             rows, characters = fetch_rows(session, max_rows, max_characters)

@@ -94,6 +94,18 @@ def test_a_read_does_not_wait_for_a_merge(db):
     wait_until(is_folded_in)
 
 
+def test_a_change_that_reaches_many_facts_is_merged_rather_than_folded_in(db):
+    follow(db, f"{SNOWFLAKE} INSERT INTO sale SELECT i, 1, i FROM generate_series(1000, 3000) i", "FOR TABLE sale")
+    for write in ("UPDATE city SET region_id = 2 WHERE city_id = 1", "UPDATE region SET region = 'north'"):
+        db.direct.must(write)
+        assert "folded in" not in dict(db.proxied.must(f"EXPLAIN CACHE {QUERIES[1]}").text)
+        db.check(QUERIES[1])
+    for write in WRITES[8:16]:
+        db.direct.must(write)
+        db.direct.must("UPDATE sale SET amount = amount + 1 WHERE sale_id IN (101, 1000)")
+        db.check(QUERIES[1])
+
+
 def test_rows_enter_and_leave_a_filtered_cache(db):
     select = "SELECT city, amount FROM sale JOIN city USING (city_id) WHERE amount * 2 > 220 AND city <> 'Lima'"
     follow(db, SNOWFLAKE, f"AS {select}")
