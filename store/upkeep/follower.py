@@ -20,8 +20,8 @@ from store.replication.spool import Transaction
 from store.replication.subscription import Subscription
 from store.snapshot import Snapshot
 from store.upkeep import recluster
-from store.upkeep.changes import Decoder, Row
-from store.upkeep.delta import MAX_CHANGES, Delta
+from store.upkeep.changes import BATCH_CHANGES, Decoder, Row
+from store.upkeep.delta import MAX_CHANGES, Delta, Unmerged
 from store.upkeep.indexes import Indexes
 from store.upkeep.merge import Outgrown, merge
 from store.upkeep.reshape import reshape
@@ -102,20 +102,35 @@ class Follower:
             await self._merged.wait()
 
     async def settle(self, snapshot: Snapshot) -> None:
-        """Until all that a proven snapshot sees has been merged, or the copy is lost."""
-        while not self.is_lost and any(snapshot.sees(each.xid) for each in self.subscription.backlog):
-            self.awaited_since = self.awaited_since or time.monotonic()
-            self._due.set()
-            self._awaited.set()
-            await self._merged.wait()
+        """Until what kept a proven snapshot from being folded in has been merged, or the copy is lost.
+
+        If the delta was stuck, the merge under way may be enough: the next delta can take what came after it.
+        """
+        was_stuck = self._delta.is_stuck
+        while self._lacks(snapshot):
+            await self._await_merge()
+            if was_stuck and not self._is_flooded:
+                with suppress(Unmerged):
+                    await self._delta.rows(snapshot)
+                    return
 
     async def catch_up(self) -> None:
         """Until every commit so far has been merged. Raises PgError if the stream is down."""
         for _ in range(2):  # The first round may have begun before this call.
             reading = await self._prove()
-        await self.settle(reading.snapshot)
+        while self._lacks(reading.snapshot):
+            await self._await_merge()
         while not (self.is_lost or self.subscription.saved_as):
             await self._merged.wait()
+
+    def _lacks(self, snapshot: Snapshot) -> bool:
+        return not self.is_lost and any(snapshot.sees(each.xid) for each in self.subscription.backlog)
+
+    async def _await_merge(self) -> None:
+        self.awaited_since = self.awaited_since or time.monotonic()
+        self._due.set()
+        self._awaited.set()
+        await self._merged.wait()
 
     def _new_delta(self) -> Delta:
         """Once folding has cost as much as the last merge did, the next is due."""
@@ -155,8 +170,6 @@ class Follower:
     async def _run(self) -> None:
         try:
             while True:
-                self._due.clear()
-                self._awaited.clear()
                 try:
                     reading = await self._prove()
                 except PgError:
@@ -173,7 +186,7 @@ class Follower:
             self.subscription.lose(f"upkeep failed: {error}")
 
     async def _rest(self, worked: float) -> None:
-        """Unless a statement is waiting, merges never run back to back. Their batches grow instead."""
+        """Merges run back to back only if a statement is waiting or a batch is full. Otherwise their batches grow."""
         if self._is_flooded:  # If nothing follows, a table that waited to be sorted must not wait for ever.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._pending.wait(), _MERGE_SECONDS)
@@ -181,7 +194,8 @@ class Follower:
                 self._is_flooded = False
                 self._sort_if_due()
         await self._pending.wait()
-        for event, seconds in ((self._awaited, min(worked, _MOST_PAUSE_SECONDS)), (self._due, _MERGE_SECONDS)):
+        pause = 0 if self._unmerged_changes >= BATCH_CHANGES else min(worked, _MOST_PAUSE_SECONDS)
+        for event, seconds in ((self._awaited, pause), (self._due, _MERGE_SECONDS)):
             with suppress(TimeoutError):
                 await asyncio.wait_for(event.wait(), seconds)
 
@@ -222,7 +236,11 @@ class Follower:
         self._unmerged_changes = sum(each.changes for each in subscription.backlog)
         if not subscription.backlog:
             self._pending.clear()
+        # What asked for a merge during this one may have been served by it. Whoever was not asks again.
         self.awaited_since = None
+        self._awaited.clear()
+        if self._unmerged_changes <= MAX_CHANGES / 2 and not self._delta.is_stuck:
+            self._due.clear()
         self._wake()
 
     async def _stop_sorting(self) -> None:
