@@ -1,0 +1,250 @@
+"""For each operation, statements that make the engine run it."""
+
+from rewriter.scalars import ClassOf, Joining, OneOf, Op
+from tests.operations.case import Statement, Values
+from tests.operations.traces import TOP, TOP_WITH_TIES
+
+ROLLUP = """
+    CREATE CACHE cube AS
+    SELECT count(*), count(gappy), sum(gappy), sum(bare), min(bare), max(bare), count(*) FILTER (WHERE k > 2490)
+    FROM many GROUP BY CUBE (few, tag)"""
+
+_ORDERED_PAIRS = (
+    ("small", "whole"),
+    ("small", "40000"),
+    ("whole", "-9"),
+    ("whole", "9.5"),
+    ("big", "9007199254740993"),
+    ("big", "9223372036854775808"),
+    ("big", "long"),
+    ("fixed", "bare"),
+    ("fixed", "2.495"),
+    ("bare", "1.5"),
+    ("single", "double"),
+    ("single", "0.1"),
+    ("single", "'0.1'"),
+    ("double", "0.3"),
+    ("flag", "true"),
+    ("bytewise", "'a'"),
+    ("'\uffee'", "bytewise"),
+    ("id", "'7fffffff-0000-0000-0000-000000000001'"),
+    ("day", "local"),
+    ("day", "'infinity'"),
+    ("day", "TIMESTAMP '2024-02-29 00:00:00.5'"),
+    ("local", "DATE '2024-02-29'"),
+    ("local", "'-infinity'"),
+    ("at", "'1969-12-31 23:59:59.5+00'"),
+    ("at", "DATE '2024-02-29'"),
+    ("whole", "NULL::int"),
+)
+_EQUAL_PAIRS = (
+    *_ORDERED_PAIRS,
+    *(("word", text) for text in ("''", "'a'", "'é'", "'O''Neil'", "'a\\b'", "'absent'")),
+    *(("padded", text) for text in ("''", "'a  '", "'a     '", "'too long'")),
+    ("mood", "'ok'"),
+)
+_SUMMED = ("small", "whole", "big", "fixed", "bare", "long", "bare * fixed", "CASE WHEN flag THEN bare ELSE 0 END")
+_SORTED = ("small", "big", "fixed", "long", "single", "double", "bytewise", "day", "local", "at")
+_SPREADS = ("var_samp", "var_pop", "variance", "stddev_samp", "stddev_pop", "stddev")
+_FRACTIONS = ("0", "0.07", "0.1", "0.29", "0.5", "0.57", "0.9", "0.999", "1")
+
+
+def edge(*expressions):
+    return Values("edge", *expressions)
+
+
+def ordered(sql):
+    return Statement(sql, ordered=True)
+
+
+def _compared(operator, pairs):
+    return [edge(*(f"{left} {operator} {right}" for left, right in pairs))]
+
+
+def _aggregated(calls, table="edge", keys=("n % 5", "n / 2")):
+    """In large groups, in groups of one or two, and over no rows."""
+    listed = ", ".join(calls)
+    grouped = (Statement(f"SELECT {key}, {listed} FROM {table} GROUP BY 1") for key in keys)
+    return [*grouped, Statement(f"SELECT {listed} FROM {table} WHERE n + n = 1")]
+
+
+def _extremes(function, columns):
+    return _aggregated(f"{function}({x}){only}" for x in columns for only in ("", " FILTER (WHERE flag)"))
+
+
+def _percentiles(function, columns, fractions=_FRACTIONS):
+    calls = [f"{function}({fraction}) WITHIN GROUP (ORDER BY {x})" for x in columns for fraction in fractions]
+    return _aggregated([*calls, f"{calls[0]} FILTER (WHERE k < 100)"], "many", ("few", "n / 100"))
+
+
+CASES = {
+    Op.AND: [edge("flag AND whole > 0", "flag AND NULL::boolean", "small BETWEEN -1 AND 6 AND flag")],
+    Op.OR: [edge("flag OR whole > 0", "flag OR NULL::boolean", "word = 'a' OR word = 'absent' OR word IS NULL")],
+    Op.NOT: [edge("NOT flag", "NOT (word = 'absent')", "NOT (word = 'a' AND word = 'A')", "NOT (flag OR small < 0)")],
+    Op.IS_NULL: [edge("word IS NULL", "day IS NOT NULL", "(small + whole) IS NULL", "(word = 'absent') IS NULL")],
+    Op.IS_TRUE: [edge("flag IS TRUE", "flag IS NOT TRUE", "flag IS FALSE", "(word = 'a') IS NOT FALSE")],
+    Op.IS_DISTINCT: [*_compared("IS DISTINCT FROM", _EQUAL_PAIRS), *_compared("IS NOT DISTINCT FROM", _EQUAL_PAIRS)],
+    Op.EQUAL: _compared("=", _EQUAL_PAIRS),
+    Op.NOT_EQUAL: _compared("<>", _EQUAL_PAIRS),
+    Op.LESS: _compared("<", _ORDERED_PAIRS),
+    Op.LESS_OR_EQUAL: _compared("<=", _ORDERED_PAIRS),
+    Op.GREATER: _compared(">", _ORDERED_PAIRS),
+    Op.GREATER_OR_EQUAL: _compared(">=", _ORDERED_PAIRS),
+    Op.IN: [
+        edge(
+            "small IN (-1, 6, 40000)",
+            "whole NOT IN (3, NULL::int)",
+            "whole IN (3, 9.0, 10.5)",
+            "bare IN (1.5, 0, -10)",
+            "word IN ('', 'a', 'absent')",
+            "word NOT IN ('absent', 'missing')",
+            "padded IN ('a ', 'é')",
+            "day IN ('infinity', '2024-02-29')",
+            "big = ANY ('{-1,9007199254740993,NULL}'::int8[])",
+        )
+    ],
+    Op.LIKE: [edge(*(f"word LIKE '{each}'" for each in ("", "%", "a%", "%b", "a%%b", "%é%", "%L%L", "%\n")))],
+    Op.CAST: [
+        edge("small::int8", "whole::numeric", "n::int2", "big::float8", "fixed::float8", "bare::float8", "big::numeric")
+    ],
+    Op.ADD: [edge("small + whole", "whole + 2146000000", "fixed + bare", "long + big", "bare + 0.50", "small + 1")],
+    Op.SUBTRACT: [edge("-small", "-big", "-bare", "whole - small", "bare - bare", "fixed - long", "1 - bare")],
+    Op.MULTIPLY: [
+        edge("small * 2", "whole::int8 * whole", "fixed * fixed", "bare * bare", "bare * 0", "big * 1.5", "double * 3")
+    ],
+    Op.DIVIDE: [
+        edge("small / 2", "whole / 10", "big / 3", "big / 9223372036854775807", "double / 3", "fixed::float8 / 0.7"),
+        edge(*(f"floor({x} / {width})" for x in ("fixed", "bare", "whole") for width in ("2.5", "10.0", "0.01", "3."))),
+        edge("floor(fixed / 10) * 10", "floor((bare - 1) / 2) * 2 + 1", "floor(fixed / 5) >= -1", "floor(bare / 1e1)"),
+    ],
+    Op.MODULO: [edge("small % 2", "whole % 10", "big % 7", "whole % 1", "small % 40000")],
+    Op.GREATEST: [edge("bare + fixed", "bare - 1", "bare * bare + bare", "coalesce(bare, 0.000) + whole")],
+    Op.CASE: [
+        edge(
+            "CASE WHEN flag THEN bare WHEN NOT flag THEN 0.0 END",
+            "CASE WHEN flag THEN small ELSE big END",
+            "CASE WHEN flag THEN double ELSE whole END",
+            "CASE WHEN whole < 0 THEN 'low' WHEN whole < 10 THEN '' END",
+            "CASE small WHEN 1 THEN fixed WHEN 6 THEN 1 ELSE bare END",
+            "CASE WHEN flag THEN day ELSE DATE '2000-01-01' END",
+            "coalesce(fixed, bare, whole)",
+            "coalesce(flag, false)",
+            "nullif(whole, 3)",
+            "nullif(small, 6::int8)",
+            "abs(bare)",
+            "abs(small)",
+        )
+    ],
+    Op.ORDINAL: [Values(table, "day - day", "extract(dow FROM day)", "at::date - day") for table in ("recent", "old")],
+    Op.MOMENT: [Values(table, "day + 1", "local::date", "at - INTERVAL '1 us'") for table in ("recent", "old")],
+    Op.SHIFT: [Values("recent", "at AT TIME ZONE 'America/Havana'", "local AT TIME ZONE 'America/Havana'")],
+    Op.MONTH_OF: [Values(table, "extract(month FROM day)", "extract(year FROM at)") for table in ("recent", "old")],
+    Op.FIRST_DAY: [Values(table, "date_trunc('month', day)", "extract(day FROM at)") for table in ("recent", "old")],
+    Op.COUNT: _aggregated(["count(*)", "count(word)", "count(bare + small)", "count(day) FILTER (WHERE flag)"]),
+    Op.SUM: [
+        *_aggregated(
+            f"{f}({x}){only}" for f in ("sum", "avg") for x in _SUMMED for only in ("", " FILTER (WHERE flag)")
+        ),
+        *_aggregated(f"{f}({x})" for f in _SPREADS for x in ("small", "whole", "fixed", "bare", "n", "bare * 0")),
+        *_aggregated(f"{f}({x}) FILTER (WHERE flag)" for f in _SPREADS for x in ("whole", "long", "bare")),
+        *_aggregated(["sum(double)", "avg(double)", "stddev(gappy)", "var_pop(bare)"], "many", ("few",)),
+    ],
+    Op.MIN: [*_extremes("min", _SORTED), *_extremes("bool_and", ("flag", "small > 0"))],
+    Op.MAX: [*_extremes("max", _SORTED), *_extremes("bool_or", ("flag", "small > 0"))],
+    Op.AT_MIN: _extremes("min", ("bare", "-bare", "bare + 0.50")),
+    Op.AT_MAX: _extremes("max", ("bare", "-bare", "bare + 0.50")),
+    Op.TOTAL: [
+        Statement("SELECT few, count(*), count(gappy), avg(gappy), sum(bare), min(bare) FROM many GROUP BY 1"),
+        Statement("SELECT count(*), count(tag), count(*) FILTER (WHERE tag = 'absent'), max(bare) FROM many"),
+        Statement("SELECT tag, count(*) FILTER (WHERE k > 2490 AND few = 1), sum(few) FROM many GROUP BY ROLLUP (1)"),
+        Statement("SELECT count(*), sum(gappy) FROM many WHERE few = 6"),
+    ],
+    Op.ANY: [
+        Statement("SELECT upper(tag), count(DISTINCT k) FROM many GROUP BY 1"),
+        Statement("SELECT to_char(day, 'Dy'), count(DISTINCT k) FROM many GROUP BY 1"),
+    ],
+    Op.COUNT_DISTINCT: _aggregated(
+        [
+            *(f"count(DISTINCT {x})" for x in ("gappy", "fixed", "bare", "double", "word", "day", "at::date", "k * 0")),
+            "count(DISTINCT CASE WHEN k % 2 = 0 THEN 1.0 ELSE 1.00 END)",
+            "count(DISTINCT gappy) FILTER (WHERE few > 3)",
+            "count(DISTINCT floor(fixed / 10))",
+        ],
+        "many",
+        ("few", "n / 100"),
+    ),
+    Op.PERCENTILE: _percentiles("percentile_disc", ("gappy", "fixed", "double", "day", "at")),
+    Op.PERCENTILE_BELOW: _percentiles("percentile_cont", ("gappy", "fixed")),
+    Op.PERCENTILE_ABOVE: _percentiles("percentile_cont", ("bare", "double")),
+    Joining.INNER: [
+        Statement("SELECT count(*) FROM many a WHERE fixed > (SELECT min(bare) FROM many b WHERE b.k = a.gappy)"),
+        Statement("SELECT a.few, count(*), sum(b.bare) FROM many a JOIN many b ON a.gappy = b.k GROUP BY 1"),
+        Statement("SELECT a.tag, count(*) FROM many a JOIN many b ON a.word = b.word AND a.k < b.k GROUP BY 1"),
+        Statement("SELECT count(*), min(b.day) FROM many a JOIN many b ON a.fixed = b.bare"),
+        Statement("SELECT label, count(*) FROM many JOIN owner ON gappy = score GROUP BY 1"),
+        Statement("""
+            SELECT few, count(*), sum(total) FROM many
+            JOIN (SELECT k, sum(bare) AS total FROM many GROUP BY 1 HAVING count(gappy) > 1) s USING (k) GROUP BY 1"""),
+    ],
+    Joining.LEFT: [
+        Statement("""
+            SELECT b.few, count(*), count(b.n), sum(coalesce(b.bare, 1)) FROM many a
+            LEFT JOIN many b ON a.gappy = b.k AND a.few > 1 AND b.few < 4 GROUP BY 1"""),
+        Statement("""
+            SELECT c, one, count(*) FROM many a
+            LEFT JOIN (SELECT k, count(*) AS c, coalesce(max(few), 1) AS one FROM many GROUP BY 1) s ON s.k = a.gappy
+            GROUP BY 1, 2"""),
+        Statement("SELECT count(*) FROM many a WHERE few > (SELECT count(*) FROM many b WHERE b.k = a.gappy)"),
+    ],
+    Joining.SEMI: [
+        Statement("SELECT few, count(*) FROM many WHERE gappy IN (SELECT k FROM many WHERE few = 1) GROUP BY 1"),
+        Statement("SELECT count(*) FROM many a WHERE EXISTS (SELECT FROM many b WHERE b.k = a.k AND b.few <> a.few)"),
+        Statement("SELECT count(*) FROM many WHERE k IN (SELECT gappy FROM many GROUP BY 1 HAVING sum(few) > 6)"),
+    ],
+    Joining.ANTI: [
+        Statement("SELECT few, count(*) FROM many WHERE n NOT IN (SELECT k FROM many WHERE few = 1) GROUP BY 1"),
+        Statement(
+            "SELECT few, count(*) FROM many a WHERE NOT EXISTS (SELECT FROM many WHERE owner = a.gappy) GROUP BY 1"
+        ),
+    ],
+    TOP: [
+        *(
+            ordered(f"SELECT n, gappy, bare FROM many ORDER BY {keys}, n LIMIT 9 OFFSET 2")
+            for keys in ("gappy", "gappy DESC", "day NULLS FIRST, bare DESC", "fixed DESC NULLS LAST", "bytewise DESC")
+        ),
+        ordered("SELECT k, sum(fixed) FROM many GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 7"),
+        ordered("SELECT gappy, sum(bare) FROM many GROUP BY 1 HAVING count(*) > 1 ORDER BY max(at), 1 LIMIT 7"),
+    ],
+    TOP_WITH_TIES: [
+        Statement("SELECT n, gappy FROM many ORDER BY gappy FETCH FIRST 4 ROWS WITH TIES"),
+        Statement("SELECT k, count(few) FROM many GROUP BY 1 ORDER BY 2 FETCH FIRST 1 ROW WITH TIES"),
+        ordered("SELECT n, word FROM many ORDER BY few DESC, word, n LIMIT 5 OFFSET 3"),
+        ordered("SELECT word, count(gappy) FROM many GROUP BY 1, k ORDER BY 2 DESC, 1, k LIMIT 5"),
+    ],
+    OneOf: [
+        *(
+            Statement(f"SELECT n FROM edge WHERE {condition}")
+            for condition in (
+                "upper(word) = 'A'",
+                "word > 'a'",
+                "length(word) IS DISTINCT FROM 1",
+                "padded::text < 'b'",
+                "mood > 'sad'",
+                "single::text LIKE '%1%'",
+                "sign(double) > 0",
+                "round(fixed) = 3",
+                "isfinite(at) IS NOT TRUE",
+                "extract(year FROM day) > 2000",
+                "date_trunc('day', local) <= local",
+            )
+        ),
+        Statement("SELECT count(*), sum(k) FROM many WHERE word ~ '[13]'"),
+        Statement("SELECT count(*), sum(k) FROM many WHERE to_char(day, 'Dy') IS DISTINCT FROM 'Mon'"),
+    ],
+    ClassOf: [
+        Statement("SELECT lower(tag), count(DISTINCT k), sum(bare) FROM many GROUP BY 1"),
+        Statement("SELECT coalesce(tag, 'a'), few::text < '3', count(DISTINCT k) FROM many GROUP BY 1, 2"),
+        Statement("SELECT left(word, 2), percentile_disc(0.5) WITHIN GROUP (ORDER BY k) FROM many GROUP BY 1"),
+        Statement("SELECT nullif(tag, ''), count(DISTINCT k) FROM many GROUP BY 1 HAVING count(*) > 700"),
+    ],
+}

@@ -1,0 +1,97 @@
+"""The tables. Each has a key `n`, and `touched`, by which a row can be replaced without changing an answer."""
+
+ZONES = (
+    "America/New_York",
+    "America/Sao_Paulo",  # Midnight is skipped, and the hour before it repeated.
+    "America/Havana",  # Midnight is skipped, and repeated.
+    "America/St_Johns",  # In 2011, at a minute past midnight, the clock went back to the day before.
+    "Australia/Lord_Howe",  # Changes by half an hour.
+    "Asia/Kathmandu",
+    "Pacific/Apia",  # Had no 30 December 2011.
+    "Europe/Moscow",  # Its abbreviation has meant two offsets.
+    "Africa/Monrovia",  # Until 1972 its offset had seconds.
+)
+
+# A column's values repeat, with a NULL after each round. No two numerics are equal: min() could show either.
+_EDGES = {
+    "small smallint": ("-32767", "-7", "-1", "0", "1", "6", "32767"),
+    "whole int": ("-1000000", "-10", "-9", "-1", "0", "3", "9", "10", "11", "999999"),
+    "big bigint": ("-9223372036854775807", "-1", "0", "9007199254740993", "9007199254740992", "9223372036854775807"),
+    "fixed numeric(10, 2)": ("-99999999.99", "-10", "-2.5", "-0.01", "0", "0.01", "2.49", "2.5", "7.5", "10", "19.99"),
+    "bare numeric": ("-10.000", "-2.50", "-0.125", "0.0", "0.00001", "1", "1.50", "2.5", "9.99", "1200", "3.3", "7"),
+    "long numeric(30, 6)": ("-99999999999999999999.999999", "-0.000001", "0", "0.1", "12345678901234567890.5"),
+    "single real": ("-1.5", "0", "0.1", "16777216", "3.4e30"),
+    "double float8": ("-1e15", "-0.1", "0", "0.1", "0.30000000000000004", "2.5", "9007199254740992", "1e-7"),
+    "flag boolean": ("t", "f"),
+    "word text": ("", " ", "a", "A", "a ", "ab", "a%b", "é", "é", "O''Neil", "a\\b", "NULL", "李", "😀", "a,b\n"),
+    'bytewise text COLLATE "C"': ("", "B", "a", "a ", "ab", "é", "\uffee", "😀", "z"),
+    "padded char(4)": ("", "a", "a b", "A", "é"),
+    "id uuid": ("00000000-0000-0000-0000-000000000000", "7fffffff-0000-0000-0000-000000000001", "80" + "0" * 30),
+    "mood mood": ("sad", "ok", "glad"),
+    "day date": ("-infinity", "0001-01-01", "1969-12-31", "2024-02-29", "9999-12-31", "infinity"),
+    "local timestamp": ("-infinity", "1969-12-31 23:59:59.999999", "2024-02-29", "2024-02-29 00:00:00.5", "infinity"),
+    "at timestamptz": ("-infinity", "1969-12-31 23:59:59.5+00", "2024-02-29 00:00+00", "infinity"),
+}
+_EDGE_ROWS = 120
+
+
+def _edge():
+    def cycled(column, texts):
+        listed = ", ".join(f"'{text}'" for text in texts)
+        return f"(ARRAY[{listed}])[1 + n % {len(texts) + 1}]::{column.split(' ', 1)[1]}"
+
+    return f"""
+        CREATE TYPE mood AS ENUM ('sad', 'ok', 'glad');
+        CREATE TABLE edge (n int PRIMARY KEY, {", ".join(_EDGES)});
+        INSERT INTO edge SELECT n, {", ".join(cycled(*each) for each in _EDGES.items())}
+        FROM generate_series(0, {_EDGE_ROWS - 1}) n"""
+
+
+def _clock(name, *years):
+    """Around each change of a zone's clock in these years, and each New Year. `local` runs on into the gaps."""
+    return f"""
+        CREATE TABLE {name} (n int PRIMARY KEY, at timestamptz, local timestamp, day date);
+        WITH year(start) AS (SELECT make_timestamptz(y, 1, 1, 0, 0, 0, 'UTC') FROM unnest(ARRAY{list(years)}) y),
+        day(zone, start) AS MATERIALIZED (
+            SELECT zone, t
+            FROM unnest(ARRAY{list(ZONES)}) zone, year, generate_series(start, start + '8784 h', '24 h') t
+            WHERE timezone(zone, t + '24 h') - timezone(zone, t) <> '24 h'),
+        change(at, local) AS (
+            SELECT t + '1 min', timezone(zone, t) + '1 min'
+            FROM day, generate_series(start, start + '23 h', '1 h') h, generate_series(h, h + '59 min', '1 min') t
+            WHERE timezone(zone, h + '1 h') - timezone(zone, h) <> '1 h'
+              AND timezone(zone, t + '1 min') - timezone(zone, t) <> '1 min'
+            UNION SELECT start + d, timezone('UTC', start) + d
+            FROM year, unnest('{{0, 72 h, 1416 h}}'::interval[]) d)
+        INSERT INTO {name}
+        SELECT row_number() OVER (ORDER BY at, local, d), at + d, local + d, local + d
+        FROM change, unnest('{{-24 h, -23.5 h, -1 h, -30 min, -1 us, 0, 1 us, 30 min, 1 h, 24 h}}'::interval[]) d;
+        INSERT INTO {name} VALUES (0)"""
+
+
+# More groups than the planner will hand to PostgreSQL when the engine could finish them.
+_MANY = """
+    CREATE TABLE owner (n int PRIMARY KEY, score int, label text);
+    INSERT INTO owner SELECT n, nullif(n * 7 % 2900, 14), 'o' || n % 40 FROM generate_series(0, 2999) n;
+    CREATE TABLE many (
+        n int PRIMARY KEY, owner int REFERENCES owner, k int NOT NULL, few int, gappy int, fixed numeric(8, 2),
+        bare numeric, double float8, word text, bytewise text COLLATE "C", tag text, day date, at timestamptz);
+    INSERT INTO many
+    SELECT n, nullif(n % 2800, 5), n * 31 % 2503, nullif(n % 7, 6), CASE WHEN n % 11 > 0 THEN n % 3001 - 1500 END,
+           CASE WHEN n % 7 <> 5 THEN (n * 37 % 2999 - 1000) / 4.0 END, round((n % 2600 - 99) * 1.5, 1 + n % 2600 % 3),
+           (n % 2700 - 50) / 8.0, (ARRAY['a', 'A', 'é'])[1 + n % 3] || n % 900, (ARRAY['a', 'B', 'é'])[1 + n % 3] || n,
+           (ARRAY['a', 'A', 'b', '', 'É', 'é', '-'])[1 + n % 8], DATE '2017-06-01' + nullif(n % 2400, 9),
+           TIMESTAMPTZ '2018-02-01 00:00+00' + n * INTERVAL '97 min'
+    FROM generate_series(0, 4999) n;
+    CREATE INDEX ON many (k)"""
+
+CACHED = ("edge", "recent", "earlier", "old", "many")
+SETUP = (
+    _edge(),
+    _clock("recent", 2018),
+    _clock("earlier", 2011),
+    _clock("old", 1969, 1972),
+    _MANY,
+    *(f"ALTER TABLE {table} ADD touched int NOT NULL DEFAULT 0" for table in CACHED),
+    "ANALYZE",
+)

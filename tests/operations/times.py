@@ -1,0 +1,95 @@
+"""Date and time expressions that the engine computes, for the tables of clock changes."""
+
+from itertools import product
+
+COLUMNS = ("at", "local", "day")
+_UNITS = ("second", "day", "week", "month", "quarter", "year")
+_FIELDS = ("year", "quarter", "month", "day", "doy", "dow", "isodow", "isoyear", "week")
+_INTERVALS = ("1 day", "24 hours", "-7 days 30 min", "1 us")
+_OPERATORS = ("<", "<=", "=", ">=", ">", "<>")
+
+
+def truncated(fine_units):
+    return [f"date_trunc('{unit}', {x})" for unit, x in product((*fine_units, *_UNITS), COLUMNS)]
+
+
+def fields():
+    return [
+        *(f"extract({field} FROM at)" for field in (*_FIELDS, "hour", "minute")),
+        *(f"date_part('{field}', at)" for field in ("DOW", "hour")),
+        "extract(hour FROM day::timestamptz)",
+        "extract(week FROM date_trunc('month', at))",
+    ]
+
+
+def converted():
+    return [
+        "at::date",
+        "date(at)",
+        "at::timestamp",
+        "local::timestamptz",
+        "day::timestamptz",
+        "at::timestamp::timestamptz",
+        "at::date::timestamptz",
+        "local::timestamptz::date",
+        *(f"{a} {operator} {b}" for a, b in (("at", "local"), ("day", "at")) for operator in ("<", "=")),
+    ]
+
+
+def moved():
+    return [
+        *(f"at {sign} INTERVAL '{interval}'" for sign, interval in product("+-", _INTERVALS)),
+        "date_trunc('week', at + INTERVAL '1 day') - INTERVAL '1 day'",
+        "date_trunc('day', at) + INTERVAL '1 day' - INTERVAL '1 us'",
+        "(at - INTERVAL '4 hours')::date",
+    ]
+
+
+def in_zone(zone):
+    return [
+        *(f"{x} AT TIME ZONE '{zone}'" for x in COLUMNS),
+        *(f"date_trunc('{unit}', {x}, '{zone}')" for unit, x in product(("day", "month"), ("at", "local"))),
+        f"(at AT TIME ZONE '{zone}')::date",
+        f"extract(hour FROM at AT TIME ZONE '{zone}')",
+        f"date_trunc('hour', at AT TIME ZONE '{zone}') AT TIME ZONE '{zone}'",
+        f"local AT TIME ZONE 'UTC' AT TIME ZONE '{zone}'",
+    ]
+
+
+def without_zone():
+    return [
+        *(f"extract({field} FROM {x})" for field, x in product(_FIELDS, ("local", "day"))),
+        *(f"{x} {sign} INTERVAL '{each}'" for x, sign, each in product(("local", "day"), "+-", _INTERVALS)),
+        *(f"date_trunc('{unit}', local)" for unit in ("minute", "hour", "WEEK")),
+        "day - 400",
+        "day::timestamp",
+        "day - local::date",
+        "extract(year FROM day)::int * 100 + extract(month FROM day)::int",
+    ]
+
+
+def binned():
+    strides = ("1 us", "7 min", "1 hour", "1 day", "7 days", "36 hours")
+    origins = ("1900-01-01", "1900-01-03 00:00:00.5")
+    return [
+        *(f"date_bin('{stride}', {x}, '{origin}')" for stride, x, origin in product(strides, COLUMNS[:2], origins)),
+        *(f"floor(extract(epoch FROM {x}) / {n})" for x, n in product(COLUMNS, (1, 7, 3600, 604800))),
+        *(f"floor(date_part('epoch', {x}) / {n}) * {n}" for x, n in product(COLUMNS, (300,))),
+    ]
+
+
+def compared(local):
+    """With a local time, and its day. The rewriter turns these into bounds on the column."""
+    day, year = local[:10], local[:4]
+    pairs = (
+        ("at::date", f"DATE '{day}'"),
+        ("at::timestamp", f"TIMESTAMP '{local}'"),
+        ("date_trunc('day', at)", f"TIMESTAMPTZ '{day}'"),
+        ("date_trunc('day', at)", f"TIMESTAMPTZ '{local}'"),
+        ("date_trunc('month', at)", f"DATE '{day[:8]}01'"),
+        ("at + INTERVAL '1 day'", f"TIMESTAMPTZ '{local}'"),
+        ("local", f"TIMESTAMPTZ '{local}'"),
+        ("day", f"TIMESTAMPTZ '{day}'"),
+        ("extract(year FROM at)", year),
+    )
+    return [f"{left} {operator} {right}" for (left, right), operator in product(pairs, _OPERATORS)]

@@ -1,0 +1,52 @@
+"""What each operation leaves in the `engine` line of EXPLAIN CACHE, as a regular expression."""
+
+from rewriter.scalars import ClassOf, Joining, OneOf, Op
+
+TOP, TOP_WITH_TIES = "Top", "Top with ties"
+
+TRACES = {
+    Op.AND: r" AND ",
+    Op.OR: r" OR ",
+    Op.NOT: r"\(NOT ",
+    Op.IS_NULL: r" IS NULL\)",
+    Op.IS_TRUE: r" IS TRUE\)",
+    Op.IS_DISTINCT: r" IS DISTINCT FROM ",
+    Op.EQUAL: r" = ",
+    Op.NOT_EQUAL: r" <> ",
+    Op.LESS: r" < ",
+    Op.LESS_OR_EQUAL: r" <= ",
+    Op.GREATER: r" > ",
+    Op.GREATER_OR_EQUAL: r" >= ",
+    Op.IN: r" IN \(",
+    Op.LIKE: r" LIKE ",
+    Op.CAST: r"CAST\(",
+    Op.ADD: r" \+ ",
+    Op.SUBTRACT: r" - ",
+    Op.MULTIPLY: r" \* ",
+    Op.DIVIDE: r" //? ",
+    Op.MODULO: r" % ",
+    Op.GREATEST: r"greatest\(",
+    Op.CASE: r"CASE WHEN ",
+    Op.ORDINAL: r"epoch_us\(|\" - DATE '0001-01-01'",
+    Op.MOMENT: r"make_timestamp\(|DATE '0001-01-01' \+ ",
+    Op.SHIFT: r" \+ CASE WHEN ",
+    Op.MONTH_OF: r"date_diff\('month'",
+    Op.FIRST_DAY: r"to_months\(",
+    Op.COUNT: r"count\((?!DISTINCT)",
+    Op.SUM: r"sum\(",
+    Op.MIN: r"\bmin\(",
+    Op.MAX: r"\bmax\(",
+    Op.AT_MIN: r"arg_min\(",
+    Op.AT_MAX: r"arg_max\(",
+    Op.TOTAL: r"coalesce\(\(?sum\(",
+    Op.ANY: r"\bmin\(",
+    Op.COUNT_DISTINCT: r"count\(DISTINCT ",
+    Op.PERCENTILE: r"\[\(greatest\(ceil\(",
+    Op.PERCENTILE_BELOW: r"\[\(floor\(",
+    Op.PERCENTILE_ABOVE: r"\[\(ceil\(",
+    **{kind: rf" {kind.name} JOIN " for kind in Joining},
+    TOP: r" LIMIT \d",
+    TOP_WITH_TIES: r" QUALIFY rank\(\)",
+    OneOf: r" WHERE ",  # Its cases have no other condition.
+    ClassOf: r'"#class"',
+}

@@ -1,0 +1,137 @@
+"""Each operation that the engine may run gives PostgreSQL's result on edge values, and the engine does run it.
+
+With commits folded in, a part of each answer comes from the interpreter instead, or from rows lent to the engine.
+"""
+
+import re
+from contextlib import contextmanager
+
+import pytest
+
+from proxy.demo.postgres import ThrowawayServer
+from rewriter.scalars import ClassOf, Joining, OneOf, Op
+from tests.operations import tables, times
+from tests.operations.case import Statement, Values
+from tests.operations.cases import CASES, ROLLUP
+from tests.operations.traces import TOP, TOP_WITH_TIES, TRACES
+from tests.support.database import Database
+from tests.support.waiting import wait_until
+
+OPERATIONS = (*Op, *Joining, TOP, TOP_WITH_TIES, OneOf, ClassOf)
+
+# A session's zone, a table, and local times at which the clock jumps.
+CLOCKS = (
+    ("America/New_York", "recent", "2018-03-11 02:30", "2018-11-04 01:30"),
+    ("America/Sao_Paulo", "recent", "2018-11-04 00:00", "2018-02-17 23:30"),
+    ("America/Havana", "recent", "2018-03-11 00:30", "2018-11-04 00:00"),
+    ("America/St_Johns", "earlier", "2011-03-13 00:01", "2011-11-06 00:00"),
+    ("Australia/Lord_Howe", "recent", "2018-10-07 02:15", "2018-04-01 01:45"),
+    ("Pacific/Apia", "earlier", "2011-12-30 12:00", "2011-12-31 00:00"),
+    ("Asia/Kathmandu", "recent", "2018-01-01 00:00"),
+    ("UTC+3", "recent", "2018-01-01 00:00"),
+    ("America/New_York", "old", "1969-10-26 01:00"),
+    ("Africa/Monrovia", "old", "1972-01-07 00:20"),
+)
+UNEVEN_ZONES = ("Australia/Lord_Howe", "Africa/Monrovia")  # Their hours do not all start at the same minute of UTC.
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ThrowawayServer({"wal_level": "logical", "fsync": "off", "autovacuum": "off"}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def db(server, tmp_path_factory):
+    with Database(server, tmp_path_factory.mktemp("operations")) as db:
+        db.direct.must(";".join(tables.SETUP))
+        for table in tables.CACHED:
+            db.proxied.must(f"CREATE CACHE {table} REFRESH ON COMMIT FOR TABLE {table}")
+        db.proxied.must(ROLLUP)
+        yield db
+
+
+def stored(db, case):
+    lines = case.check(db)
+    assert "folded in" not in dict(lines)
+    return lines
+
+
+def folded(db, case):
+    """A third of the rows are deleted and inserted again. A merge may come at any time, and spoil an attempt."""
+    table = re.search(rf"FROM ({'|'.join(tables.CACHED)})\b(?!\))", case.sql)[1]
+
+    def is_pending():
+        return "folded in" in dict(db.proxied.must(f"EXPLAIN CACHE SELECT count(n) FROM {table}").text)
+
+    def attempt():
+        if not is_pending():
+            db.direct.must(f"UPDATE {table} SET touched = 1 - touched WHERE n % 3 = 1 AND n < 600")
+        lines = case.check(db)
+        return "folded in" in dict(lines) and lines
+
+    return wait_until(attempt)
+
+
+@pytest.fixture(scope="module", params=[stored, folded])
+def check(request, db):
+    db.proxied.must("SHOW CACHES")  # Waits for a merge.
+    return lambda case: request.param(db, case)
+
+
+@contextmanager
+def time_zone(db, zone):
+    try:
+        for client in (db.direct, db.proxied):
+            client.must(f"SET TimeZone = '{zone}'")
+        yield
+    finally:
+        for client in (db.direct, db.proxied):
+            client.must("RESET TimeZone")
+
+
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda each: getattr(each, "__name__", str(each)))
+def test_operation(check, operation):
+    assert CASES.get(operation), "it has no case"
+    for case in CASES[operation]:
+        engine = "\n".join(text for step, text in check(case) if step == "engine")
+        assert re.search(TRACES[operation], engine), f"the engine did not run it\nfor: {case.sql}\nbut: {engine}"
+
+
+@pytest.mark.parametrize("clock", CLOCKS, ids=lambda clock: f"{clock[0]}-{clock[1]}")
+def test_session_zone(db, check, clock):
+    zone, table, *jumps = clock
+    with time_zone(db, zone):
+        check(Values(table, *times.truncated(() if zone in UNEVEN_ZONES else ("minute", "hour"))))
+        check(Values(table, *times.fields(), *times.converted(), *times.moved()))
+        for local in jumps:
+            check(Values(table, *times.compared(local)))
+
+
+@pytest.mark.parametrize("zone", [*tables.ZONES, "UTC", "UTC+3", "+08", "-03:30", "EST", "PDT", "CET"])
+def test_named_zone(db, check, zone):
+    with time_zone(db, "America/Havana"):
+        check(Values("earlier", *times.in_zone(zone)))
+
+
+@pytest.mark.parametrize("table", ["recent", "old"])
+def test_calendar(db, check, table):
+    with time_zone(db, "America/Sao_Paulo"):
+        check(Values(table, *times.without_zone()))
+        check(Values(table, *times.binned()))
+
+
+@pytest.mark.parametrize("table", ["edge", "earlier", "old"])
+def test_times_that_the_engine_may_decline(db, check, table):
+    """Infinity, and offsets that are not what they seem. Who computes these is open, but not the answer."""
+    expressions = [
+        *times.truncated(("minute", "hour")),
+        *times.in_zone("MSK"),
+        *times.in_zone("EST5EDT"),
+        *times.converted(),
+        "at + INTERVAL '1 month'",
+        "extract(year FROM at)",
+        "date_bin('7 min', at, '2015-01-01')" if table != "edge" else "at",
+    ]
+    with time_zone(db, "Australia/Lord_Howe"):
+        check(Statement(Values(table, *expressions).sql))
