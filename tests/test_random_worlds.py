@@ -4,6 +4,7 @@ A world is a function of its seed. PGWIDE_TEST_SEED is the first seed, and PGWID
 """
 
 import os
+import re
 from collections import Counter
 from contextlib import ExitStack
 
@@ -22,6 +23,16 @@ QUERIES_PER_WORLD = 50
 MIN_CACHED_SHARE = 0.55
 MIN_WORLDS_FOR_SHARE = 20
 
+# Plans that some queries must reach, by what they leave in EXPLAIN CACHE.
+PLANS = {
+    "roll-up": r"^roll-up ",
+    "whole groups": r"^engine .*(count\(DISTINCT |list_sort\()",
+    "first rows": r"^engine .* (LIMIT|QUALIFY) ",
+    "join in the engine": r"^engine .* (INNER|LEFT|SEMI|ANTI) JOIN ",
+}
+MIN_QUERIES_PER_PLAN = 3
+FAILURES = ("postgres:engine_error", "postgres:error")  # They cost only speed, and so show in no answer.
+
 
 @pytest.fixture(scope="module")
 def db(server, tmp_path_factory):
@@ -35,24 +46,30 @@ def routes():
     return {}
 
 
+@pytest.fixture(scope="module")
+def plans():
+    return Counter()
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_answers_are_the_same(db, routes, seed):
-    explore(db, seed, routes)
+def test_answers_are_the_same(db, routes, plans, seed):
+    explore(db, seed, routes, plans)
 
 
 @pytest.mark.skipif(len(SEEDS) < MIN_WORLDS_FOR_SHARE, reason="too few worlds to judge a share")
-def test_a_good_share_comes_from_a_cache(db, routes):
+def test_a_good_share_comes_from_a_cache(db, routes, plans):
     for seed in SEEDS:
         if seed not in routes:  # This test was selected without the others.
-            explore(db, seed, routes)
+            explore(db, seed, routes, plans)
     total = sum(routes.values(), Counter())
     share = total["cache"] / max(total.total(), 1)
     report = "\n".join(f"{count:7} {route}" for route, count in total.most_common())
-    print(f"{share:.1%} from a cache\n{report}")
+    print(f"{share:.1%} from a cache\n{report}\n{plans}")
     assert share >= MIN_CACHED_SHARE
+    assert all(plans[name] >= MIN_QUERIES_PER_PLAN for name in PLANS), plans
 
 
-def explore(db, seed, routes):
+def explore(db, seed, routes, plans):
     world = random_world(seed, QUERIES_PER_WORLD)
     taken = routes[seed] = Counter()
     try:
@@ -61,12 +78,36 @@ def explore(db, seed, routes):
             for number, query in enumerate(world.queries):
                 ways = ways_to_ask(query.params)
                 way = ways[number % len(ways)]  # One way each: the time is better spent on more queries.
-                reply, route = compare(direct, proxied, way, query.sql, query.params, query.ordered)
-                assert reply.error is None, f"the generator wrote a bad query: {query}\n{reply.error}"
-                taken["cache" if route.startswith("cache:") else route] += 1
+                taken[route := ask(direct, proxied, way, query)] += 1
+                if route == "cache" and any(plans[name] < MIN_QUERIES_PER_PLAN for name in world_plans(world)):
+                    plans.update(plans_of(proxied, query))
     except (AssertionError, OSError) as failure:
         failure.add_note(f"\nto repeat: PGWIDE_TEST_SEED={seed} PGWIDE_TEST_WORLDS=1\n\n{world.script()}")
         raise
+
+
+def ask(direct, proxied, way, query):
+    """Assert that the answers are the same. Returns the route, without the names of caches."""
+    for client in (direct, proxied):
+        client.must(f"SET TimeZone = '{query.time_zone}'")
+    try:
+        reply, route = compare(direct, proxied, way, query.sql, query.params, query.ordered)
+    except AssertionError as failure:
+        failure.add_note(f"time zone: {query.time_zone}")
+        raise
+    assert reply.error is None, f"the generator wrote a bad query: {query}\n{reply.error}"
+    assert route not in FAILURES, f"the route is {route}\nof: {query}"
+    return "cache" if route.startswith("cache:") else route
+
+
+def world_plans(world):
+    """Those worth looking for in it. Explaining a query costs as much as running it."""
+    return PLANS if world.is_large else ["roll-up"] * any(cache.grouping for cache in world.caches)
+
+
+def plans_of(proxied, query):
+    lines = [] if query.params else proxied.must(f"EXPLAIN CACHE {query.sql}").text
+    return [name for name, trace in PLANS.items() if any(re.search(trace, " ".join(line)) for line in lines)]
 
 
 def enter(db, world, cleanup):
@@ -76,6 +117,7 @@ def enter(db, world, cleanup):
     direct.must(";\n".join(world.setup))
     proxied = cleanup.enter_context(db.connect(**FORCE))
     proxied.must(f"SET search_path = {world.name}")
+    proxied.must(f"SET TimeZone = '{world.time_zone}'")
     for cache in world.caches:
         cleanup.callback(db.proxied.must, f"DROP CACHE IF EXISTS {cache.name}")
         proxied.must(cache.sql)

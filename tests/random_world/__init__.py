@@ -1,9 +1,10 @@
-"""Seeded random schemas, caches and queries, made to catch a wrong proof about a join.
+"""Seeded random schemas, caches and queries, made to catch a wrong proof or a wrong rewrite.
 
     types -> model -> schemas -> rows      the tables, their keys, and data that tests the keys
     roles -> from_clause                   trees of joins, and the many ways to write one
-    caches                                 what is cached
-    query_joins, expressions -> queries    what is asked: each query is a near relative of a cache
+    expressions -> groupings -> caches     what is cached
+    query_joins -> blocks                  one select, a near relative of a cache
+    nesting, subqueries -> queries         what is asked: those selects, alone or put together
     world                                  all of it, from one seed
 
 Two rules hold throughout. Every choice comes from the one `Dice`, and nothing iterates over a set, so a

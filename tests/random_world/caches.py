@@ -1,10 +1,20 @@
-"""Random caches: `FOR TABLE`, or a join with perhaps a projection and a filter of its own."""
+"""Random caches: `FOR TABLE`, or a join with perhaps a filter, and a projection or a grouping."""
 
 from dataclasses import dataclass, replace
 
 from tests.random_world.from_clause import write_from
+from tests.random_world.groupings import Grouping, random_grouping
 from tests.random_world.model import Column, Reference
-from tests.random_world.roles import Join, Role, fan_outs, name_roles, parents, towards_parent
+from tests.random_world.roles import (
+    MAX_JOINED_ROWS,
+    Join,
+    Role,
+    fan_outs,
+    joined_rows,
+    name_roles,
+    parents,
+    towards_parent,
+)
 from tests.random_world.types import Family
 
 MAX_ROLES = 6
@@ -42,6 +52,7 @@ class Cache:
     sql: str
     columns: dict[Role, list[Column]]  # What it holds of each role, root first.
     restriction: Restriction | None = None
+    grouping: Grouping | None = None
 
     @property
     def roles(self):
@@ -51,7 +62,7 @@ class Cache:
 def random_cache(dice, schema, name):
     referring = [table for table in schema.tables if schema.links_from(table)]
     root = Role(schema.tables[0] if dice.chance(0.85) else dice.choice(referring))
-    return _for_table(schema, root, name) if dice.chance(0.3) else _as_select(dice, schema, root, name)
+    return _for_table(schema, root, name) if dice.chance(0.25) else _as_select(dice, schema, root, name)
 
 
 def _for_table(schema, root, name):
@@ -68,7 +79,10 @@ def _for_table(schema, root, name):
 def _as_select(dice, schema, root, name):
     roles = _random_joins(dice, schema, root)
     source = write_from(dice, roles, reorder=False)
-    columns, select_list, names = _projection(dice, roles, source)
+    if grouping := random_grouping(dice, roles) if dice.chance(0.45) else None:
+        columns, select_list, names = grouping.columns, grouping.select_list, []
+    else:
+        columns, select_list, names = _projection(dice, roles, source)
     restriction = _random_restriction(dice, roles) if dice.chance(0.3) else None
     conditions = source.conditions + ([restriction.sql(restriction.role)] if restriction else [])
 
@@ -79,7 +93,7 @@ def _as_select(dice, schema, root, name):
     sql += f" AS SELECT {select_list} FROM {source.sql}"
     if conditions:
         sql += f" WHERE {' AND '.join(conditions)}"
-    return Cache(name, sql, columns, restriction)
+    return Cache(name, sql + (grouping.clause if grouping else ""), columns, restriction, grouping)
 
 
 def _random_joins(dice, schema, root):
@@ -88,6 +102,8 @@ def _random_joins(dice, schema, root):
         roles += dice.some(parents(schema, roles), 1, 1)
     if dice.chance(0.15):
         roles += dice.some(fan_outs(schema, roles), 1, 1)
+    while joined_rows(roles) > MAX_JOINED_ROWS:
+        roles.pop()
     left_share = dice.choice((0, 0.4, 1))
     for role in roles[1:]:
         role.join = Join.LEFT if dice.chance(left_share) else Join.INNER

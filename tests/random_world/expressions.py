@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from tests.random_world.model import Column, Table
-from tests.random_world.types import NUMBERS, Family
+from tests.random_world.types import EXACT_NUMBERS, NUMBERS, TIMES, Family
+
+ZONES = ("UTC", "America/New_York", "America/Sao_Paulo", "Asia/Kathmandu", "Australia/Lord_Howe")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Expressions:
 
     def constant(self, field):
         value = field.table.sample(self.dice, field.column)
+        if field.family in TIMES and value[0].isdigit() and self.dice.chance(0.4):  # Where a bucket starts.
+            value = self.dice.choice((value[:10], value[:8] + "01"))
         return self.parameter(value) or field.column.type.literal(value)
 
     def parameter(self, value):
@@ -87,7 +91,10 @@ class Expressions:
         if field.family is Family.BOOLEAN:
             templates = {"{x}": 2, "NOT {x}": 2, "{x} IS TRUE": 1, "{x} = {}": 1}
         elif field.family is Family.TEXT:
-            templates |= {"{x} LIKE '%n%'": 1, "{x} NOT LIKE 'a_'": 1}
+            templates |= {"{x} LIKE '%n%'": 1, "{x} NOT LIKE 'a_'": 1, '{x} COLLATE "C" < {}': 1}
+        elif field.family in TIMES:
+            bucket = self.dice.choice(("{x}::date", "date_trunc('month', {x})", "{x} + INTERVAL '1 day'"))
+            templates |= {f"{bucket} {self.dice.choice(('=', '<=', '>'))} {{}}": 6, "extract(year FROM {x}) = 2018": 1}
         return self._fill(templates, field)
 
     def _accepting_null(self):
@@ -105,17 +112,32 @@ class Expressions:
     def key(self):
         """Something to group or order by: its equal values are identical."""
         field = self.field()
-        if self.dice.chance(0.8):
-            return field.sql
+        return field.sql if self.dice.chance(0.4 if field.family in TIMES else 0.75) else self.bucket(field)
+
+    def bucket(self, field):
         templates = {"{x} IS NULL": 2, "CASE WHEN {x} >= {} THEN 'high' ELSE 'low' END": 1}
         match field.family:
             case Family.INTEGER:
                 templates |= {"{x} % 3": 2, "{x} / 2": 1, "coalesce({x}, 0)": 2}
             case Family.TEXT:
-                templates |= {"upper({x})": 2, "length({x})": 1, "coalesce({x}, 'none')": 2}
-            case Family.DATE | Family.TIMESTAMP:
-                templates |= {"date_trunc('month', {x})": 3, "extract(year FROM {x})": 2}
+                templates |= {"upper({x})": 2, "length({x})": 1, "coalesce({x}, 'none')": 2, '{x} COLLATE "C"': 1}
+            case Family.NUMERIC:
+                templates |= {"floor({x} / 2.5)": 3, "round({x})": 1}
+            case family if family in TIMES:
+                templates |= self._time_buckets()
         return self._fill(templates, field)
+
+    def _time_buckets(self):
+        unit = self.dice.choice(("hour", "day", "day", "week", "month", "month", "quarter", "year"))
+        part = self.dice.choice(("year", "year", "quarter", "month", "week", "dow"))
+        return {
+            f"date_trunc('{unit}', {{x}})": 10,
+            f"date_trunc('{unit}', {{x}} AT TIME ZONE '{self.dice.choice(ZONES)}')": 2,
+            f"extract({part} FROM {{x}})": 4,
+            "{x}::date": 4,
+            "({x} - INTERVAL '4 hours')::date": 1,
+            "to_char({x}, 'YYYY-MM')": 1,
+        }
 
     def number(self):
         """Something to add up. Its scale may vary from row to row, so it is never a key."""
@@ -127,7 +149,8 @@ class Expressions:
                 other = self.field(*NUMBERS)
                 if other.column.name == "bytes" or Family.FLOAT in (field.family, other.family):
                     return f"{field} * 2"  # Anything more could overflow or round.
-                return f"{field} {self.dice.choice('+-*')} {other}"
+                operators = "+-" if field.column.type.sql == other.column.type.sql == "smallint" else "+-*"
+                return f"{field} {self.dice.choice(operators)} {other}"
             case "case":
                 otherwise = self.dice.choice(("", " ELSE 0"))
                 return f"CASE WHEN {self.condition()} THEN {field or 1}{otherwise} END"
@@ -136,7 +159,8 @@ class Expressions:
 
     def aggregate(self):
         """Over any role's columns: a dimension's value counts once for each fact that reaches it."""
-        match self.dice.weighted({"rows": 3, "count": 2, "distinct": 2, "sum": 5, "avg": 2, "extreme": 3}):
+        kinds = {"rows": 3, "count": 2, "distinct": 3, "sum": 5, "avg": 2, "extreme": 3, "statistic": 2, "other": 1}
+        match self.dice.weighted(kinds):
             case "rows":
                 call = self.dice.choice(("count(*)", "count(*)", "count(1)", "sum(1)"))
             case "count":
@@ -147,12 +171,33 @@ class Expressions:
             case "sum" | "avg" as function:
                 call = f"{function}({self.number()})"
             case "extreme":
-                field = self.field()
-                functions = ("bool_and", "bool_or") if field.family is Family.BOOLEAN else ("min", "max")
-                call = f"{self.dice.choice(functions)}({field})"
+                call = self.extreme(self.field())
+            case "statistic" if field := self.field(*EXACT_NUMBERS):  # A variance of floats depends on their order.
+                median = f"percentile_cont({self.dice.choice((0, 0.5, 0.9))}) WITHIN GROUP (ORDER BY {field})"
+                spread = f"{self.dice.choice(('var_samp', 'var_pop', 'stddev', 'stddev_pop'))}({field})"
+                call = self.dice.choice((median, spread))
+            case _:
+                call = self._other_aggregate()
         if self.dice.chance(0.12):
             call += f" FILTER (WHERE {self.condition()})"
         return call
+
+    def extreme(self, field):
+        """One of the field's own values."""
+        if field.family is Family.UUID:
+            return f"mode() WITHIN GROUP (ORDER BY {field})"
+        functions = ("bool_and", "bool_or") if field.family is Family.BOOLEAN else ("min", "max")
+        return f"{self.dice.choice(functions)}({field})"
+
+    def _other_aggregate(self):
+        templates = {
+            "percentile_disc(0.5) WITHIN GROUP (ORDER BY {x})": 3,
+            "array_agg(DISTINCT {x})": 1,
+            "count(DISTINCT CASE WHEN {x} >= {} THEN {x} END)": 2,
+            "count(CASE WHEN {x} <> {} THEN 1 END)": 2,
+            "every({x} <= {})": 1,
+        }
+        return self._fill(templates, self.field())
 
     def measure(self):
         """An aggregate, or arithmetic over aggregates."""

@@ -56,6 +56,9 @@ class Table:
         held = [row[column] for row in self.rows if row[column] is not None]
         return column.type.spell(dice.choice(held or [1]))
 
+    def distinct(self, columns):
+        return len({tuple(row[column] for column in columns) for row in self.rows}) or 1
+
     def definition(self):
         yield f"CREATE TABLE {self.name} ({', '.join(column.definition() for column in self.columns)})"
         if self.uniqueness.value:

@@ -2,15 +2,26 @@
 
 from dataclasses import replace
 
-from tests.random_world.roles import Join, Role, fan_outs, name_roles, parents, towards_parent
+from tests.random_world.roles import (
+    MAX_JOINED_ROWS,
+    Join,
+    Role,
+    fan_outs,
+    joined_rows,
+    name_roles,
+    parents,
+    towards_parent,
+)
 
 OTHER_JOINS = {Join.INNER: 6, Join.LEFT: 6, Join.RIGHT: 1, Join.FULL: 2}
 
 
-def random_roles(dice, schema, cache):
+def random_roles(dice, schema, cache, change_chance):
     roles = _part_of(dice, cache)
-    for _ in range(dice.weighted({0: 5, 1: 4, 2: 1})):
+    for _ in range(dice.weighted({0: 5, 1: 4, 2: 1}) if dice.chance(change_chance) else 0):
         dice.weighted(CHANGES)(dice, schema, roles)
+    while joined_rows(roles) > MAX_JOINED_ROWS:
+        roles.pop()
     name_roles(dice, roles)
     return roles
 

@@ -5,6 +5,8 @@ from enum import Enum
 
 from tests.random_world.model import Column, Table
 
+MAX_JOINED_ROWS = 8_000
+
 
 class Join(Enum):
     """As written with the role on the right, and the role it hangs from on the left."""
@@ -60,6 +62,14 @@ def fan_outs(schema, roles):
         for other in table.columns
         if table is not role.table and column.name == other.name in ("grade", "qty", "name", "code")
     ]
+
+
+def joined_rows(roles):
+    """Roughly how many rows the join has."""
+    rows = len(roles[0].table.rows)
+    for role in roles[1:]:
+        rows *= max(len(role.table.rows) / role.table.distinct([own for _, own in role.on]), 1)
+    return rows
 
 
 def name_roles(dice, roles):

@@ -46,7 +46,8 @@ def _fresh_keys(dice, table):
 
 def _unused_keys(table, keys):
     """Keys the table lacks, never none. Each part of a composite one usually exists in another row."""
-    return [key for key in _possible_keys(table) if key not in keys] or [(99,) * len(table.key)]
+    used = set(keys)
+    return [key for key in _possible_keys(table) if key not in used] or [(99,) * len(table.key)]
 
 
 def _twin_keys(dice, schema, table, twins_keys):

@@ -1,7 +1,8 @@
 """Random schemas: a star, grown by chance into snowflakes and the shapes that tempt a wrong proof."""
 
+from rewriter.split import FEW_ROWS
 from tests.random_world.model import Column, Link, Reference, Schema, Table, Uniqueness
-from tests.random_world.types import ATTRIBUTES, KEY_TYPES, Family, Type
+from tests.random_world.types import ATTRIBUTES, KEY_TYPES, VARIED_ATTRIBUTES, Family, Type
 
 FACT_NAMES = ("sale", "review")
 DIMENSION_NAMES = ("customer", "product", "shop", "city", "brand", "region", "vendor", "depot", "team")
@@ -10,9 +11,12 @@ DOUBTFUL_REFERENCES = [reference for reference in Reference if reference is not 
 IS_CURRENT = Column("is_current", Type("boolean", Family.BOOLEAN, lambda n: "true" if n else "false"))
 
 
-def random_schema(dice, flaws):
-    """`flaws` is the chance of each defect. With few, most proofs hold and one defect decides a case."""
-    return _Builder(dice, flaws).build()
+def random_schema(dice, flaws, is_large):
+    """`flaws` is the chance of each defect. With few, most proofs hold and one defect decides a case.
+
+    A large schema's main fact has enough rows for the planner to group, cut and join them in the engine.
+    """
+    return _Builder(dice, flaws).build(is_large)
 
 
 class _Builder:
@@ -23,9 +27,12 @@ class _Builder:
         self.unused_names = dice.shuffled(DIMENSION_NAMES)
         self.dimensions = []
 
-    def build(self):
+    def build(self, is_large):
         dice = self.dice
         fact = self.add_fact(FACT_NAMES[0])
+        if is_large:
+            fact.size = FEW_ROWS + 100
+            fact.columns += [Column(name, type_, dice.chance(0.5)) for name, type_ in VARIED_ATTRIBUTES.items()]
         for _ in range(dice.randint(1, 3)):
             self.refer(fact, self.add_dimension())
         growths = {

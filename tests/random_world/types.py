@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from enum import Enum, auto
 
 
@@ -17,9 +17,13 @@ class Family(Enum):
     BOOLEAN = auto()
     DATE = auto()
     TIMESTAMP = auto()
+    TIMESTAMPTZ = auto()
+    UUID = auto()
 
 
-NUMBERS = (Family.INTEGER, Family.NUMERIC, Family.FLOAT)
+EXACT_NUMBERS = (Family.INTEGER, Family.NUMERIC)
+NUMBERS = (*EXACT_NUMBERS, Family.FLOAT)
+TIMES = (Family.DATE, Family.TIMESTAMP, Family.TIMESTAMPTZ)
 # Two columns of these can hold equal values that print differently: 1 and 1.00, 'a ' and 'a   '.
 LOOSELY_EQUAL = (Family.NUMERIC, Family.CHAR)
 
@@ -35,6 +39,8 @@ class Type:
     def literal(self, value):
         if value is None:
             return "NULL"
+        if value == "NaN":
+            return f"'NaN'::{self.sql}"
         if self.family in (*NUMBERS, Family.BOOLEAN):
             return value
         return "'" + value.replace("'", "''") + "'"
@@ -47,6 +53,10 @@ def _word(n):
 
 def _day(n):
     return str(date(2024, 2, 20) + timedelta(days=n))
+
+
+def _hour(n):
+    return f"{datetime(2018, 2, 1) + timedelta(hours=7 * n)}+00"
 
 
 def _one_of(*values):
@@ -83,9 +93,36 @@ ATTRIBUTES = {
     "code": Type("char(3)", Family.CHAR, _one_of("CN", "de", "DE", "CIV")),
     "active": Type("boolean", Family.BOOLEAN, _one_of("true", "false")),
     "day": Type("date", Family.DATE, _one_of("2023-12-31", "2024-01-01", "2024-02-29", "2024-03-01")),
+    # Either side of a New Year, of the hour that New York repeats and of the midnight that São Paulo skips.
     "seen_at": Type(
         "timestamptz",
-        Family.TIMESTAMP,
-        _one_of("2023-12-31 23:30:00-02", "2024-01-01 00:00:00+00", "2024-03-10 07:00:00.25+00"),
+        Family.TIMESTAMPTZ,
+        _one_of(
+            "2017-12-31 23:30:00-02",
+            "2018-01-01 00:00:00+00",
+            "2018-11-04 02:59:59.999999+00",
+            "2018-11-04 03:00:00+00",
+            "2018-11-04 05:30:00+00",
+            "2018-11-04 06:30:00.25+00",
+        ),
     ),
+    "placed": Type(
+        "timestamp",
+        Family.TIMESTAMP,
+        _one_of(
+            "2018-03-11 02:30", "2018-10-31 23:59:59.5", "2018-11-01 00:00", "2018-11-04 00:30", "2018-11-05 01:30"
+        ),
+    ),
+    "due": Type("date", Family.DATE, _one_of("-infinity", "1969-12-31", "2024-01-01", "infinity")),
+    "sku": Type('text COLLATE "C"', Family.TEXT, _one_of("B", "a", "ana", "É", "a-n", "李")),
+    "ratio": Type("real", Family.FLOAT, _one_of("-0.5", "0", "0.25", "3")),
+    "rate": Type("numeric(6, 3)", Family.NUMERIC, _one_of("-7.5", "-0.001", "0", "2.5", "5", "999.999", "NaN")),
+    "token": Type("uuid", Family.UUID, _one_of("0" * 32, "7" + "f" * 31, "8" + "0" * 31)),
+}
+
+# For large tables. Nearly every row has a value of its own.
+VARIED_ATTRIBUTES = {
+    "amount": Type("integer", Family.INTEGER, lambda n: str(n - 200)),
+    "serial": Type("text", Family.TEXT, _word),
+    "sold_at": Type("timestamptz", Family.TIMESTAMPTZ, _hour),
 }

@@ -1,39 +1,49 @@
 """One seed's schema, data, caches and queries."""
 
 from dataclasses import dataclass
+from itertools import count
 
 from tests.random_world.caches import Cache, random_cache
 from tests.random_world.dice import Dice
+from tests.random_world.expressions import ZONES
 from tests.random_world.model import Schema
 from tests.random_world.queries import Query, random_query
 from tests.random_world.rows import fill
 from tests.random_world.schemas import random_schema
 
 FLAW_CHANCES = {0: 2, 0.1: 4, 0.25: 3, 0.5: 1}
+LARGE_EVERY = 10
 
 
 @dataclass
 class World:
     name: str  # Of its PostgreSQL schema.
     schema: Schema
+    is_large: bool
+    time_zone: str  # Of the session that creates the caches, and of most that ask.
     setup: list[str]  # Statements that create the schema, put it on the search path and fill it.
     caches: list[Cache]
     queries: list[Query]
 
     def script(self):
         """What to give psql, connected through the proxy, to stand in this world."""
-        statements = [*self.setup, *(cache.sql for cache in self.caches), "SET pgwide.mode = force"]
+        statements = [*self.setup, f"SET TimeZone = '{self.time_zone}'", *(cache.sql for cache in self.caches)]
+        statements.append("SET pgwide.mode = force")
         return "".join(f"{statement};\n" for statement in statements)
 
 
 def random_world(seed, queries):
     dice = Dice(seed)
     name = f"world_{seed}"
-    flaws = dice.weighted(FLAW_CHANCES)
-    schema = random_schema(dice, flaws)
+    is_large, time_zone = seed % LARGE_EVERY == LARGE_EVERY - 1, dice.choice(ZONES)
+    flaws = dice.weighted(FLAW_CHANCES) / (4 if is_large else 1)  # A large world is too dear to spend on refusals.
+    schema = random_schema(dice, flaws, is_large)
     fill(dice, schema, flaws)
     setup = [f"CREATE SCHEMA {name}", f"SET search_path = {name}", *schema.statements()]
-    if dice.chance(0.5):
+    if is_large or dice.chance(0.5):
         setup.append(f"ANALYZE {', '.join(table.name for table in schema.tables)}")
     caches = [random_cache(dice, schema, f"{name}_{letter}") for letter in dice.weighted({"a": 3, "ab": 1})]
-    return World(name, schema, setup, caches, [random_query(dice, schema, dice.choice(caches)) for _ in range(queries)])
+    numbers = count(1)
+    asked = [random_query(dice, schema, dice.choice(caches), time_zone, numbers) for _ in range(queries)]
+    setup += [view for query in asked for view in query.views]
+    return World(name, schema, is_large, time_zone, setup, caches, asked)

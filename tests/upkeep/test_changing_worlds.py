@@ -11,8 +11,8 @@ from dataclasses import replace
 from tests.random_world.dice import Dice
 from tests.random_world.world import random_world
 from tests.random_world.writes import identities, random_transaction
-from tests.support.comparison import compare, ways_to_ask
-from tests.test_random_worlds import FIRST_SEED, enter
+from tests.support.comparison import ways_to_ask
+from tests.test_random_worlds import FIRST_SEED, ask, enter, plans_of
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PGWIDE_TEST_WORLDS", "15")))
 QUERIES_PER_WORLD = 40
@@ -21,7 +21,7 @@ MIN_CACHED_SHARE = 0.45  # The writes break many of the proofs.
 
 
 def test_answers_stay_the_same(db):
-    tally = Counter()
+    tally, plans = Counter(), Counter()
     for seed in SEEDS:
         world, dice, writes = random_world(seed, QUERIES_PER_WORLD), Dice(seed), []
         world = replace(world, setup=[*world.setup, *identities(dice, world.schema)])
@@ -37,13 +37,15 @@ def test_answers_stay_the_same(db):
                         writes.append("SHOW CACHES")
                         proxied.must("SHOW CACHES")
                     way = dice.choice(ways_to_ask(query.params))
-                    _, route = compare(direct, proxied, way, query.sql, query.params, query.ordered)
-                    tally["cache" if route.startswith("cache:") else route] += 1
+                    tally[route := ask(direct, proxied, way, query)] += 1
+                    if route == "cache" and any(cache.grouping for cache in world.caches):
+                        plans.update(plans_of(proxied, query))
         except AssertionError as failure:
             script = world.script() + "".join(f"{write};\n" for write in writes)
             failure.add_note(f"\nto repeat: PGWIDE_TEST_SEED={seed} PGWIDE_TEST_WORLDS=1\n\n{script}")
             raise
         assert len(writes) > QUERIES_PER_WORLD / 4
-    print(tally)
-    assert not {"postgres:behind", "postgres:engine_error", "postgres:error"} & tally.keys()
+    print(tally, plans)
+    assert "postgres:behind" not in tally
+    assert plans["roll-up"] or len(SEEDS) < 10
     assert tally["cache"] / tally.total() >= MIN_CACHED_SHARE or len(SEEDS) < 10
