@@ -4,6 +4,19 @@ import random
 
 
 class Dice(random.Random):
+    _reviser = None
+
+    def twin(self, seed):
+        """Dice that will make the same choices as these from here on, except for some of `value`'s."""
+        twin = Dice()
+        twin.setstate(self.getstate())
+        twin._reviser = Dice(seed)
+        return twin
+
+    def value(self, items):
+        chosen = self.choice(items)
+        return self._reviser.choice(items) if self._reviser and self._reviser.chance(0.7) else chosen
+
     def chance(self, probability):
         return self.random() < probability
 

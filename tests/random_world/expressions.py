@@ -1,5 +1,6 @@
 """Filters, grouping keys and aggregates over the columns of one query block."""
 
+import re
 from dataclasses import dataclass
 
 from tests.random_world.model import Column, Table
@@ -42,8 +43,8 @@ class Expressions:
 
     def constant(self, field):
         value = field.table.sample(self.dice, field.column)
-        if field.family in TIMES and value[0].isdigit() and self.dice.chance(0.4):  # Where a bucket starts.
-            value = self.dice.choice((value[:10], value[:8] + "01"))
+        if field.family in TIMES and self.dice.chance(0.4):  # Where a bucket starts.
+            value = self.dice.choice((value[:10], re.sub(r"(\d{4}-\d\d).*", r"\1-01", value)))
         return self.parameter(value) or field.column.type.literal(value)
 
     def parameter(self, value):

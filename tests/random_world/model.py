@@ -54,7 +54,7 @@ class Table:
     def sample(self, dice, column):
         """A value that the column holds, if it holds any, so that a filter on it finds rows."""
         held = [row[column] for row in self.rows if row[column] is not None]
-        return column.type.spell(dice.choice(held or [1]))
+        return column.type.spell(dice.value(held or [1]))
 
     def distinct(self, columns):
         return len({tuple(row[column] for column in columns) for row in self.rows}) or 1

@@ -9,6 +9,8 @@ from tests.random_world.query_joins import OTHER_JOINS
 from tests.random_world.roles import MAX_JOINED_ROWS
 from tests.random_world.types import INTEGER, Family
 
+SET_OPERATIONS = {"UNION ALL": 5, "UNION": 1, "INTERSECT": 1, "INTERSECT ALL": 0.5, "EXCEPT": 1, "EXCEPT ALL": 0.5}
+
 # The source of constants to compare a count or a sum with.
 _TALLY = Column("tally", INTEGER)
 _TALLIES = Table("", 4, [], [], Uniqueness.UNDECLARED, [_TALLY], rows=[{_TALLY: n} for n in range(4)])
@@ -114,8 +116,8 @@ def _select_over(block, key=None, rows_joined=0):
     sql = block.write(select)
     if dice.chance(0.15):
         sql += block.total_order(select)
-    elif dice.chance(0.05) and not is_unique:
-        sql += f" UNION ALL {block.write(select)}"
+    elif dice.chance(0.15) and not is_unique:
+        sql += f" {dice.weighted(SET_OPERATIONS)} {block.write(select)}"
     return _Derived(f"({sql})", columns, block.rows, is_unique)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tests.random_world.blocks import JoinedTables, Statement
 from tests.random_world.expressions import ZONES
-from tests.random_world.nesting import random_block
+from tests.random_world.nesting import SET_OPERATIONS, random_block
 from tests.random_world.subqueries import any_table, scalar_subquery, subquery_test
 
 
@@ -60,10 +60,10 @@ def _wrapped(dice, statement):
     return f"WITH {name} AS ({inner}) {outer.format(name)}", False
 
 
-def _union_all(dice, statement):
-    block = JoinedTables(statement)
-    select = block.random_select()
-    return f"{block.write(select)} UNION ALL {block.write(select)}", False
+def _set_operation(dice, statement):
+    block, operation = JoinedTables(statement), dice.weighted(SET_OPERATIONS)
+    select = block.random_select() if operation == "UNION ALL" else block.detail()  # Measures' scales may vary.
+    return f"{block.write(select)} {operation} {block.write(select)}", False
 
 
 def _filtered_by_subquery(dice, statement):
@@ -80,4 +80,4 @@ def _showing_subquery(dice, statement):
     return block.write(select), False
 
 
-FORMS = {_flat: 60, _nested: 20, _wrapped: 5, _union_all: 2, _filtered_by_subquery: 10, _showing_subquery: 3}
+FORMS = {_flat: 60, _nested: 20, _wrapped: 5, _set_operation: 3, _filtered_by_subquery: 10, _showing_subquery: 3}

@@ -66,10 +66,10 @@ def fan_outs(schema, roles):
 
 def joined_rows(roles):
     """Roughly how many rows the join has."""
-    rows = len(roles[0].table.rows)
+    rows = len(roles[0].table.rows) or 1
     for role in roles[1:]:
         rows *= max(len(role.table.rows) / role.table.distinct([own for _, own in role.on]), 1)
-    return rows
+    return max(rows, *(len(role.table.rows) for role in roles))
 
 
 def name_roles(dice, roles):

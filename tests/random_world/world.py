@@ -1,7 +1,7 @@
 """One seed's schema, data, caches and queries."""
 
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 
 from tests.random_world.caches import Cache, random_cache
 from tests.random_world.dice import Dice
@@ -13,6 +13,7 @@ from tests.random_world.schemas import random_schema
 
 FLAW_CHANCES = {0: 2, 0.1: 4, 0.25: 3, 0.5: 1}
 LARGE_EVERY = 10
+REPEAT_CHANCE = 0.4
 
 
 @dataclass
@@ -43,7 +44,17 @@ def random_world(seed, queries):
     if is_large or dice.chance(0.5):
         setup.append(f"ANALYZE {', '.join(table.name for table in schema.tables)}")
     caches = [random_cache(dice, schema, f"{name}_{letter}") for letter in dice.weighted({"a": 3, "ab": 1})]
-    numbers = count(1)
-    asked = [random_query(dice, schema, dice.choice(caches), time_zone, numbers) for _ in range(queries)]
+    asked = list(islice(_queries(dice, schema, caches, time_zone), queries))
     setup += [view for query in asked for view in query.views]
     return World(name, schema, is_large, time_zone, setup, caches, asked)
+
+
+def _queries(dice, schema, caches, time_zone):
+    """Some come again with other constants, as a dashboard's do, and may then take over the first one's plan."""
+    for first_number in count(100, 100):
+        cache, twin = dice.choice(caches), dice.twin(first_number)
+        yield (query := random_query(dice, schema, cache, time_zone, count(first_number)))
+        if not query.views and dice.chance(REPEAT_CHANCE):
+            again = random_query(twin, schema, cache, time_zone, count(first_number))
+            if again != query and not again.views:
+                yield again
