@@ -66,8 +66,10 @@ def simplify(query: Query, user_routines: frozenset[str], *, keeps_joins: bool =
         is_alone = isinstance(node, Derived) and node.shared and uses[node.query] == 1
         return replace(rebuild_below(node, unshare), shared=False) if isinstance(node, Derived) and is_alone else None
 
-    simple = rebuild(rebuild(query, unshare) if uses else query, _simplified)
-    if user_routines.isdisjoint(_TIME_FUNCTIONS) and not any(map(_rolls_up, walk(simple))):
+    rolls_up = any(map(_rolls_up, walk(query)))  # A grouping set blanks a key by how it is spelled.
+    simple = rebuild(query, unshare) if uses else query
+    simple = rebuild(simple if rolls_up else rebuild(simple, _unwrapped), _simplified)
+    if user_routines.isdisjoint(_TIME_FUNCTIONS) and not rolls_up:
         simple = rebuild(simple, _with_coarse_format)
     return simple if keeps_joins else rebuild(simple, _without_idle_joins)
 
@@ -82,9 +84,6 @@ def _simplified(node: Node) -> Node | None:
         case Subquery("EXISTS", Select(tail=Tail(_, None | Number("1"), None)) as inner):
             if is_plain(bare := replace(inner, tail=Tail())) and not is_aggregation(inner):
                 return Subquery("EXISTS", rebuild(_as_set(replace(bare, outputs=())), _simplified))
-        case Subquery("", Select((value,)) as inner) if inner == Select((value,)) and can_move(value):
-            if not (is_aggregation(inner) or has_windows(inner)):
-                return as_value(value)
         case Quantified(candidates=Select() | SetOperation() as candidates):
             return rebuild_below(replace(node, candidates=_as_set(candidates)), _simplified)
         case SetOperation(operator, left, right) if not operator.endswith("ALL"):
@@ -95,6 +94,15 @@ def _simplified(node: Node) -> Node | None:
             select = flattened(rebuild_below(select, _simplified))
             select = replace(select, where=conjuncts(map(_factored, select.where)))
             return _with_plain_aggregates(select)
+    return None
+
+
+def _unwrapped(node: Node) -> Node | None:
+    """`(SELECT x)` is `x`."""
+    match node:
+        case Subquery("", Select((value,)) as inner) if inner == Select((value,)) and can_move(value):
+            if not (is_aggregation(inner) or has_windows(inner)):
+                return as_value(value)
     return None
 
 
