@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from catalog.types import (
+    BUILTIN,
     BUILTIN_BY_NAME,
     FIRST_USER_OID,
     FLOAT8,
@@ -389,7 +390,7 @@ def _common_form(values: list[Scalar]) -> Form:
         require(all(isinstance(value, Value) and value.form.type is TEXT for value in values))
     else:
         require(kinds <= {Kind.BOOLEAN, *TIMES})
-    return Form(BUILTIN_BY_NAME[forms[0].type.name], years=years_of(forms))
+    return Form(BUILTIN[forms[0].type.oid], years=years_of(forms))
 
 
 def _common_number(forms: list[Form]) -> Form:

@@ -129,6 +129,7 @@ CASES = {
             "CASE WHEN flag THEN day ELSE DATE '2000-01-01' END",
             "coalesce(fixed, bare, whole)",
             "coalesce(flag, false)",
+            "coalesce(local, TIMESTAMP '2000-01-01')",
             "nullif(whole, 3)",
             "nullif(small, 6::int8)",
             "abs(bare)",
