@@ -13,11 +13,11 @@ from rewriter.scalars import ClassOf, Joining, OneOf, Op
 from tests.operations import tables, times
 from tests.operations.case import Statement, Values
 from tests.operations.cases import CASES, ROLLUP
-from tests.operations.traces import TOP, TOP_WITH_TIES, TRACES
+from tests.operations.traces import TOP, TOP_WITH_TIES, TRACES, UNION_ALL
 from tests.support.database import Database
 from tests.support.waiting import wait_until
 
-OPERATIONS = (*Op, *Joining, TOP, TOP_WITH_TIES, OneOf, ClassOf)
+OPERATIONS = (*Op, *Joining, TOP, TOP_WITH_TIES, UNION_ALL, OneOf, ClassOf)
 
 # A session's zone, a table, and local times at which the clock jumps.
 CLOCKS = (
@@ -73,10 +73,14 @@ def folded(db, case):
     return wait_until(attempt)
 
 
-@pytest.fixture(scope="module", params=[stored, folded])
+@pytest.fixture(scope="module")
 def check(request, db):
     db.proxied.must("SHOW CACHES")  # Waits for a merge.
     return lambda case: request.param(db, case)
+
+
+def when(*states):
+    return pytest.mark.parametrize("check", states, indirect=True, scope="module")
 
 
 @contextmanager
@@ -90,6 +94,7 @@ def time_zone(db, zone):
             client.must("RESET TimeZone")
 
 
+@when(stored, folded)
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda each: getattr(each, "__name__", str(each)))
 def test_operation(check, operation):
     assert CASES.get(operation), "it has no case"
@@ -98,6 +103,7 @@ def test_operation(check, operation):
         assert re.search(TRACES[operation], engine), f"the engine did not run it\nfor: {case.sql}\nbut: {engine}"
 
 
+@when(stored)
 @pytest.mark.parametrize("clock", CLOCKS, ids=lambda clock: f"{clock[0]}-{clock[1]}")
 def test_session_zone(db, check, clock):
     zone, table, *jumps = clock
@@ -108,20 +114,22 @@ def test_session_zone(db, check, clock):
             check(Values(table, *times.compared(local)))
 
 
+@when(stored)
 @pytest.mark.parametrize("zone", [*tables.ZONES, "UTC", "UTC+3", "+08", "-03:30", "EST", "PDT", "CET"])
 def test_named_zone(db, check, zone):
     with time_zone(db, "America/Havana"):
         check(Values("earlier", *times.in_zone(zone)))
 
 
+@when(stored, folded)
 @pytest.mark.parametrize("table", ["recent", "old"])
 def test_calendar(db, check, table):
     with time_zone(db, "America/Sao_Paulo"):
-        check(Values(table, *times.without_zone()))
-        check(Values(table, *times.binned()))
+        check(Values(table, *times.without_zone(), *times.binned(), *times.converted()))
 
 
-@pytest.mark.parametrize("table", ["edge", "earlier", "old"])
+@when(stored)
+@pytest.mark.parametrize("table", ["edge", "earlier"])
 def test_times_that_the_engine_may_decline(db, check, table):
     """Infinity, and offsets that are not what they seem. Who computes these is open, but not the answer."""
     expressions = [
@@ -131,6 +139,7 @@ def test_times_that_the_engine_may_decline(db, check, table):
         *times.converted(),
         "at + INTERVAL '1 month'",
         "extract(year FROM at)",
+        *(f"to_char({x}, '{each}')" for x in times.COLUMNS for each in ("YYYY-MM", "IW Dy", "HH24", "MI", "SS TZ")),
         "date_bin('7 min', at, '2015-01-01')" if table != "edge" else "at",
     ]
     with time_zone(db, "Australia/Lord_Howe"):

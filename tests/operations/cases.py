@@ -2,7 +2,7 @@
 
 from rewriter.scalars import ClassOf, Joining, OneOf, Op
 from tests.operations.case import Statement, Values
-from tests.operations.traces import TOP, TOP_WITH_TIES
+from tests.operations.traces import TOP, TOP_WITH_TIES, UNION_ALL
 
 ROLLUP = """
     CREATE CACHE cube AS
@@ -221,6 +221,16 @@ CASES = {
         Statement("SELECT k, count(few) FROM many GROUP BY 1 ORDER BY 2 FETCH FIRST 1 ROW WITH TIES"),
         ordered("SELECT n, word FROM many ORDER BY few DESC, word, n LIMIT 5 OFFSET 3"),
         ordered("SELECT word, count(gappy) FROM many GROUP BY 1, k ORDER BY 2 DESC, 1, k LIMIT 5"),
+    ],
+    UNION_ALL: [
+        Statement(
+            f"SELECT x, count(DISTINCT k) FROM (SELECT {left} FROM many UNION ALL SELECT {right}) s (x, k) GROUP BY 1"
+        )
+        for left, right in (
+            ("tag, k", "tag, gappy FROM many"),
+            ("tag, k", "word, whole FROM edge"),
+            ("'all', k", "tag, gappy FROM many WHERE few = 1"),
+        )
     ],
     OneOf: [
         *(

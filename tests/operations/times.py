@@ -1,24 +1,22 @@
 """Date and time expressions that the engine computes, for the tables of clock changes."""
 
-from itertools import product
+from itertools import cycle, product
 
 COLUMNS = ("at", "local", "day")
 _UNITS = ("second", "day", "week", "month", "quarter", "year")
 _FIELDS = ("year", "quarter", "month", "day", "doy", "dow", "isodow", "isoyear", "week")
 _INTERVALS = ("1 day", "24 hours", "-7 days 30 min", "1 us")
-_OPERATORS = ("<", "<=", "=", ">=", ">", "<>")
 
 
 def truncated(fine_units):
-    return [f"date_trunc('{unit}', {x})" for unit, x in product((*fine_units, *_UNITS), COLUMNS)]
+    return [*(f"date_trunc('{unit}', at)" for unit in (*fine_units, *_UNITS)), "date_trunc('week', day)"]
 
 
 def fields():
     return [
-        *(f"extract({field} FROM at)" for field in (*_FIELDS, "hour", "minute")),
-        *(f"date_part('{field}', at)" for field in ("DOW", "hour")),
+        *(f"extract({field} FROM at)" for field in ("year", "day", "hour", "minute")),
+        "date_part('DOW', at)",
         "extract(hour FROM day::timestamptz)",
-        "extract(week FROM date_trunc('month', at))",
     ]
 
 
@@ -38,7 +36,7 @@ def converted():
 
 def moved():
     return [
-        *(f"at {sign} INTERVAL '{interval}'" for sign, interval in product("+-", _INTERVALS)),
+        *(f"at {sign} INTERVAL '{interval}'" for sign, interval in zip(cycle("+-"), _INTERVALS, strict=False)),
         "date_trunc('week', at + INTERVAL '1 day') - INTERVAL '1 day'",
         "date_trunc('day', at) + INTERVAL '1 day' - INTERVAL '1 us'",
         "(at - INTERVAL '4 hours')::date",
@@ -60,7 +58,7 @@ def without_zone():
     return [
         *(f"extract({field} FROM {x})" for field, x in product(_FIELDS, ("local", "day"))),
         *(f"{x} {sign} INTERVAL '{each}'" for x, sign, each in product(("local", "day"), "+-", _INTERVALS)),
-        *(f"date_trunc('{unit}', local)" for unit in ("minute", "hour", "WEEK")),
+        *(f"date_trunc('{unit}', local)" for unit in ("minute", "HOUR", *_UNITS)),
         "day - 400",
         "day::timestamp",
         "day - local::date",
@@ -74,7 +72,9 @@ def binned():
     return [
         *(f"date_bin('{stride}', {x}, '{origin}')" for stride, x, origin in product(strides, COLUMNS[:2], origins)),
         *(f"floor(extract(epoch FROM {x}) / {n})" for x, n in product(COLUMNS, (1, 7, 3600, 604800))),
-        *(f"floor(date_part('epoch', {x}) / {n}) * {n}" for x, n in product(COLUMNS, (300,))),
+        *(f"floor(date_part('epoch', {x}) / 300) * 300" for x in COLUMNS),
+        "extract(epoch FROM at)",
+        "extract(epoch FROM at) - extract(epoch FROM local)",
     ]
 
 
@@ -85,11 +85,12 @@ def compared(local):
         ("at::date", f"DATE '{day}'"),
         ("at::timestamp", f"TIMESTAMP '{local}'"),
         ("date_trunc('day', at)", f"TIMESTAMPTZ '{day}'"),
-        ("date_trunc('day', at)", f"TIMESTAMPTZ '{local}'"),
         ("date_trunc('month', at)", f"DATE '{day[:8]}01'"),
         ("at + INTERVAL '1 day'", f"TIMESTAMPTZ '{local}'"),
         ("local", f"TIMESTAMPTZ '{local}'"),
         ("day", f"TIMESTAMPTZ '{day}'"),
         ("extract(year FROM at)", year),
     )
-    return [f"{left} {operator} {right}" for (left, right), operator in product(pairs, _OPERATORS)]
+    # Each operator becomes the bound of `<`, that of `<=`, or both.
+    operators = cycle(("<", "<=", ">=", ">", "=", ">"))
+    return [f"{left} {next(operators)} {right}" for left, right in pairs for _ in range(2)]

@@ -2,7 +2,7 @@
 
 from rewriter.scalars import ClassOf, Joining, OneOf, Op
 
-TOP, TOP_WITH_TIES = "Top", "Top with ties"
+TOP, TOP_WITH_TIES, UNION_ALL = "Top", "Top with ties", "UNION ALL"
 
 TRACES = {
     Op.AND: r" AND ",
@@ -47,6 +47,7 @@ TRACES = {
     **{kind: rf" {kind.name} JOIN " for kind in Joining},
     TOP: r" LIMIT \d",
     TOP_WITH_TIES: r" QUALIFY rank\(\)",
+    UNION_ALL: r" UNION ALL ",
     OneOf: r" WHERE ",  # Its cases have no other condition.
     ClassOf: r'"#class"',
 }
