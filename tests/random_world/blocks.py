@@ -127,7 +127,8 @@ class JoinedTables(Block):
     def __init__(self, statement, is_alone=True):
         dice, params = statement.dice, statement.params
         self.cache = statement.cache
-        self.roles = random_roles(dice, statement.schema, self.cache, change_chance=1 if is_alone else 0.3)
+        change_chance = 1 if is_alone and not self.cache.grouping else 0.3
+        self.roles = random_roles(dice, statement.schema, self.cache, change_chance)
         if not is_alone:
             number = next(statement.numbers)
             for role in self.roles:

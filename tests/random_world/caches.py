@@ -58,6 +58,10 @@ class Cache:
     def roles(self):
         return list(self.columns)
 
+    @property
+    def select(self):
+        return self.sql.partition(" AS ")[2]
+
 
 def random_cache(dice, schema, name):
     referring = [table for table in schema.tables if schema.links_from(table)]

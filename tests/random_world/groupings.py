@@ -87,7 +87,7 @@ class Echoes(Expressions):
 
     def aggregate(self):
         dice = self.dice
-        if not self._aggregates or dice.chance(0.25):
+        if not self._aggregates or dice.chance(0.15):
             return super().aggregate()
         call = dice.choice(self._aggregates)
         if dice.chance(0.25):

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tests.random_world.dice import Dice
+from tests.random_world.queries import Query
 from tests.random_world.world import random_world
 from tests.random_world.writes import identities, random_transaction
-from tests.support.comparison import ways_to_ask
+from tests.support.comparison import Way, ways_to_ask
 from tests.test_random_worlds import FIRST_SEED, ask, enter, plans_of
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PGWIDE_TEST_WORLDS", "15")))
@@ -25,6 +26,7 @@ def test_answers_stay_the_same(db):
     for seed in SEEDS:
         world, dice, writes = random_world(seed, QUERIES_PER_WORLD), Dice(seed), []
         world = replace(world, setup=[*world.setup, *identities(dice, world.schema)])
+        cubes = [Query(cache.select, (), False, world.time_zone, ()) for cache in world.caches if cache.grouping]
         try:
             with ExitStack() as cleanup:
                 direct, proxied = enter(db, world, cleanup)
@@ -33,13 +35,14 @@ def test_answers_stay_the_same(db):
                     for write in (random_transaction(dice, world.schema) for _ in range(2)):
                         if direct.simple(write).error is None:
                             writes.append(write)
-                    if dice.chance(MERGE_CHANCE):
+                    if dice.chance(MERGE_CHANCE * (2 if cubes else 1)):
                         writes.append("SHOW CACHES")
                         proxied.must("SHOW CACHES")
+                        for whole in cubes:  # Until a merge, a removed row keeps a statement from the roll-ups.
+                            ask(direct, proxied, Way.SIMPLE, whole)
+                            plans.update(plans_of(proxied, whole))
                     way = dice.choice(ways_to_ask(query.params))
-                    tally[route := ask(direct, proxied, way, query)] += 1
-                    if route == "cache" and any(cache.grouping for cache in world.caches):
-                        plans.update(plans_of(proxied, query))
+                    tally[ask(direct, proxied, way, query)] += 1
         except AssertionError as failure:
             script = world.script() + "".join(f"{write};\n" for write in writes)
             failure.add_note(f"\nto repeat: PGWIDE_TEST_SEED={seed} PGWIDE_TEST_WORLDS=1\n\n{script}")
