@@ -73,9 +73,10 @@ class Accelerator:
         except Refusal as refusal:
             if parsed is None:
                 return PassThrough(refusal.reason, partial(self.misses.add_relayed, request.sql, refusal.reason))
-            record, wasted = parsed.shape.record, time.monotonic() - started
-            is_lasting = refusal.reason in _LASTING and not (record.prefers_postgres or self._setback(parsed, request))
-            if is_lasting and wasted > _NOTICEABLE * record.postgres_seconds:
+            history, constants, wasted = parsed.shape.history, parsed.constants(request), time.monotonic() - started
+            record = history.record(constants)
+            is_lasting = refusal.reason in _LASTING and not self._setback(parsed, request)
+            if is_lasting and record and not record.prefers_postgres and wasted > _NOTICEABLE * record.postgres_seconds:
                 until = time.monotonic() + _SETBACK_SECONDS
                 parsed.setback = self._circumstances(request), until, refusal.again()
             # An error's text may quote a value.
@@ -83,7 +84,7 @@ class Accelerator:
             miss = Miss(parsed.shape.text, refusal.reason, detail, refusal.hint)
 
         def on_answered(seconds: float) -> None:
-            record.in_postgres.add(seconds)
+            history.timed_in_postgres(constants, seconds)
             self.misses.add(miss, wasted + seconds)
 
         return PassThrough(miss.reason, on_answered)
@@ -94,7 +95,7 @@ class Accelerator:
                 execution, reduced = await self._reduce(detour, request, parsed, head_start, explaining=False)
                 rows = await execution.finish([column for _, columns in reduced for column in columns])
         detour.raise_if_interrupted()
-        parsed.shape.record.in_cache.add(time.monotonic() - execution.started)
+        execution.record.in_cache.add(time.monotonic() - execution.started)
         plan = execution.planned.plan
         for wide in plan.caches:
             self.store.count_hit(wide.name)
@@ -129,19 +130,17 @@ class Accelerator:
     async def _reduce(
         self, detour: Detour, request: Request, parsed: Parsed, head_start: HeadStart, *, explaining: bool
     ) -> tuple[Execution, list[tuple[Fetch, Columns]]]:
-        store, record, started = self.store, parsed.shape.record, time.monotonic()
+        store, history, started = self.store, parsed.shape.history, time.monotonic()
+        record = history.record(parsed.constants(request))
         setback = None if explaining else self._setback(parsed, request)
-        is_settled = setback or (not (explaining or record.needs_estimate) and record.prefers_postgres)
-        if is_settled and not await is_forced(detour):
+        if record and not explaining and (setback or record.prefers_postgres) and not await is_forced(detour):
             record.check_worth_it()
             if setback:
                 raise setback.again()
-        session = await probe(
-            detour, request, parsed.statement, store.upstream.lc_monetary, with_plan=record.needs_estimate
+        session = await probe(detour, request, parsed.statement, store.upstream.lc_monetary, with_plan=not record)
+        record = record or history.estimated(
+            parsed.constants(request), routing.estimated_seconds(session.postgres_plan)
         )
-        if session.postgres_plan:
-            record.estimate.add(routing.estimated_seconds(session.postgres_plan))
-            record.least_in_cache = routing.Record().least_in_cache
         forced = session.mode is Mode.FORCE
         if not (caches := store.mentioned_in(request.sql)):
             raise Refusal(
@@ -164,7 +163,7 @@ class Accelerator:
                 session = await probe(detour, request, parsed.statement, store.upstream.lc_monetary, with_plan=False)
             planned = await self._planner.plan(detour, request, parsed, session, views)
             max_rows = routing.MAX_PARTIAL_ROWS if forced else record.affordable_rows(planned.plan)
-            execution = Execution(store, detour, request, session, planned, views, max_rows, patience)
+            execution = Execution(store, detour, request, session, planned, views, record, max_rows, patience)
             async with detour.interruptible():
                 if not await store.freshness.deltas_ready(views, planned.plan.caches, patience):
                     break

@@ -9,7 +9,7 @@ from accelerator.detour import Detour
 from accelerator.head_start import HeadStart
 from accelerator.planner import Planned
 from accelerator.probe import Probe, Request
-from accelerator.routing import too_many_rows
+from accelerator.routing import Record, too_many_rows
 from accelerator.session_facts import whole_numbers
 from pgwire.batch import OURS, Reply
 from pgwire.frontend import PORTAL, STATEMENT, TEXT, Bind, Execute, Parse, close, describe, each_format
@@ -36,6 +36,7 @@ class Execution:
     probe: Probe
     planned: Planned
     views: Views
+    record: Record
     max_rows: int
     patience: float
     started: float = field(default_factory=time.monotonic)

@@ -13,7 +13,7 @@ from accelerator.detour import Detour
 from accelerator.head_start import Guess
 from accelerator.memo import Memo
 from accelerator.probe import Probe, Request
-from accelerator.routing import Record
+from accelerator.routing import History
 from accelerator.session_facts import read_shadowed_types, read_views, read_zone
 from accelerator.shape import Spelling, spelling
 from catalog.routines import Routine
@@ -42,7 +42,7 @@ class Shape:
     """What has been learned of the statements that differ only in their literals."""
 
     text: str
-    record: Record = field(default_factory=Record)
+    history: History = field(default_factory=History)
     routines: tuple[Hashable, tuple[Routine, ...]] = None, ()
 
 
@@ -56,6 +56,9 @@ class Parsed:
     shape: Shape
     guess: Guess = field(default_factory=Guess)
     setback: tuple[Hashable, float, Refusal] | None = None  # For which caches and until when it is not tried again.
+
+    def constants(self, request: Request) -> Hashable:
+        return hash((self.spelling and self.spelling.literals, request.bind.values))
 
 
 @dataclass(slots=True, eq=False)

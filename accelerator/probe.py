@@ -79,7 +79,7 @@ class Probe:
     description: Reply  # The original's RowDescription.
     parameter_types: tuple[int, ...]
     settings: dict[str, str]
-    postgres_plan: dict[str, Any] | None  # If asked for.
+    postgres_plan: dict[str, Any]  # Empty unless asked for.
 
     @property
     def fields(self) -> list[Field]:
@@ -181,7 +181,7 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
         description,
         own.parameter_types,
         settings,
-        json.loads(explained.rows[0][0] or b"")[0]["Plan"] if explained else None,
+        json.loads(explained.rows[0][0] or b"")[0]["Plan"] if explained else {},
     )
 
 

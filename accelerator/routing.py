@@ -4,8 +4,10 @@ Each side is believed to take what it last took. One that has not been timed lat
 doubt, so the other is tried whenever it might be faster, and only then.
 """
 
+import math
 import time
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Any
@@ -23,6 +25,8 @@ _ENGINE_ROW_SECONDS = 1e-9
 _PARTIAL_ROW_SECONDS = 2e-6
 _MARGIN = 1.1  # Near a tie the cache keeps the load off PostgreSQL.
 _LIFETIME_SECONDS = 60
+_ALIKE = 4  # Within this factor.
+_AGREEING_ESTIMATES, _MOST_CONSTANTS = 3, 64
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2
 _PATIENCE = 2 / 3  # Waiting in vain adds to PostgreSQL's own time, so it is a fraction of that.
 _USE_FORCE = "SET pgwide.mode = force to use the cache anyway."
@@ -49,16 +53,12 @@ class Timing:
 
 @dataclass(slots=True, eq=False)
 class Record:
-    """Of all the statements of one shape."""
+    """Of the statements of one shape whose estimates are alike."""
 
     estimate: Timing = field(default_factory=Timing)
     in_postgres: Timing = field(default_factory=Timing)
     in_cache: Timing = field(default_factory=Timing)
     least_in_cache: float = _FIXED_SECONDS  # By its last plan.
-
-    @property
-    def needs_estimate(self) -> bool:
-        return self.estimate.seconds is None
 
     @property
     def postgres_seconds(self) -> float:
@@ -89,6 +89,41 @@ class Record:
         self.check_worth_it()
         rows = (self.postgres_seconds * _MARGIN - self.least_in_cache) / _PARTIAL_ROW_SECONDS
         return min(1 << int(max(rows, 100)).bit_length(), MAX_PARTIAL_ROWS)  # Round, so that it seldom changes.
+
+
+class History:
+    """Of one shape. A day and a year of the same report are different work, and PostgreSQL's estimates tell them apart.
+
+    An estimate costs a planning, so once a few have agreed, further constants are taken to be like those.
+    """
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, Record] = {}
+        self._by_constants: dict[Hashable, Record] = {}
+
+    def record(self, constants: Hashable) -> Record | None:
+        """None if an estimate is needed."""
+        record = self._by_constants.get(constants)
+        if record is None and len(self._by_size) == 1 and len(self._by_constants) >= _AGREEING_ESTIMATES:
+            (record,) = self._by_size.values()
+        return record if record and record.estimate.seconds is not None else None
+
+    def estimated(self, constants: Hashable, seconds: float) -> Record:
+        if len(self._by_constants) >= _MOST_CONSTANTS:
+            self._by_constants.clear()
+        size = math.floor(math.log(max(seconds, _FIXED_SECONDS / 2), _ALIKE))
+        record = self._by_constants[constants] = self._by_size.setdefault(size, Record())
+        record.estimate.add(seconds)
+        record.least_in_cache = _FIXED_SECONDS
+        return record
+
+    def timed_in_postgres(self, constants: Hashable, seconds: float) -> None:
+        if record := self.record(constants):
+            is_surprise = seconds > _ALIKE * max(record.postgres_seconds, _LEAST_PATIENCE_SECONDS)
+            if is_surprise and constants not in self._by_constants:
+                self._by_constants.clear()
+            else:
+                record.in_postgres.add(seconds)
 
 
 def estimated_seconds(plan: dict[str, Any]) -> float:

@@ -19,6 +19,7 @@ from rewriter.tree import (
     String,
     Syntax,
     Token,
+    above_grouping,
     group_keys,
     has_grouping_sets,
     is_aggregation,
@@ -47,6 +48,8 @@ class _Merger:
         self.columns: dict[Ref, Expr] = {}
         self._used = Counter(node for node in walk(select) if isinstance(node, Ref))
         self._aggregates = is_aggregation(select)
+        nested = (node for node in walk(*above_grouping(select)) if isinstance(node, Query))
+        self._read_per_group = refs(*nested) if self._aggregates else set()
         self._rolled_up = refs(*group_keys(select.group_by)) if has_grouping_sets(select) else set()
 
     def merged(self, relation: Relation, *, nullable: bool, can_filter: bool) -> tuple[Relation, tuple[Expr, ...]]:
@@ -73,6 +76,8 @@ class _Merger:
             return False
         if not all(map(can_move, columns.values())):
             return False
+        if any(not isinstance(columns[column], Ref) for column in self._read_per_group & columns.keys()):
+            return False  # A subquery can read a grouped column, but not a grouped expression.
         own = {leaf.id for leaf in leaves(inner.source)}
         if nullable and not all(any(ref.relation in own for ref in nullifying(each)) for each in columns.values()):
             return False

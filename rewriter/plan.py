@@ -13,7 +13,7 @@ from rewriter.fuse import Covered, Fusion
 from rewriter.joins import Group, normalise
 from rewriter.match import Match, matches, no_match
 from rewriter.needs import Answers
-from rewriter.refusal import Reason, Refusal, unsupported
+from rewriter.refusal import Reason, Refusal, sealed_view, unsupported
 from rewriter.render import render
 from rewriter.rollups import rolled_up
 from rewriter.row_order import depends_on_row_order, hides_input_order, order_dependent
@@ -38,9 +38,14 @@ from rewriter.wide_table import WideTable
 MAX_CORRELATED_ROWS = 6_000  # PostgreSQL may read these again for each row outside.
 
 _FIRST_ID = 1_000  # Above any that the binder gives.
+_MOST_ATTEMPTS = 600  # At matching, of about a millisecond each.
 # In microseconds. A live table is dear because any commit to a cached one can then void the answer.
 _QUERY_COST, _ENGINE_ROW_COST, _PARTIAL_ROW_COST = 2_000, 0.005, 4
 _LIVE_TABLE_COST, _LIVE_ROW_COST = 40_000, 0.1
+
+
+class _TooManyAttempts(Exception):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +53,7 @@ class Reduction:
     """One engine query, whose lookups are still to be answered."""
 
     query: EngineQuery
-    matches: tuple[Match, ...]
+    matches: tuple[Match, ...]  # To explain it by.
     rows_read: float
     max_rows: float
     lookups: tuple[Lookup, ...]
@@ -67,21 +72,24 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
     if any(map(depends_on_row_order, walk(bound.query))):
         raise order_dependent()
     planner = _Planner(caches, answers, capabilities)
-    finish = rebuild(bound.query, planner.rewrite_block)
+    try:
+        finish = rebuild(bound.query, planner.rewrite_block)
+    except _TooManyAttempts:
+        raise unsupported("Reading cached tables this many times") from None
     nodes = list(walk(finish))
     reductions = {node.id: planner.reductions[node.id] for node in nodes if isinstance(node, Partial)}
-    used = {match.cache for reduction in reductions.values() for match in reduction.matches}
-    if used.isdisjoint(caches):
+    read = {table for reduction in reductions.values() for table in reduction.query.tables}
+    if not any(cache.table in read for cache in caches):
         raise min(planner.refusals, key=lambda refusal: refusal.reason is Reason.FACT_MISSING)
     if any(isinstance(node, Derived) and node.sealed for node in nodes):
-        raise _sealed()
+        raise sealed_view()
     types = {id_: [output.form.type for output in each.query.outputs] for id_, each in reductions.items()}
-    names = {cache.name for cache in used}
+    used = (cache for cache in caches if any(each.table in read for each in (cache, *cache.dimensions)))
     return Plan(
         tuple(reductions.values()),
         render(finish, types, len(answers.parameter_types), bound.names),
         tuple(dict.fromkeys(node for node in nodes if isinstance(node, Scan))),
-        tuple(sorted((cache for cache in caches if cache.name in names), key=lambda cache: cache.name)),
+        tuple(sorted(used, key=lambda cache: cache.name)),
         any(isinstance(node, Derived) and node.sealed for node in walk(bound.query)),
     )
 
@@ -98,7 +106,7 @@ class _Planner:
         self._sizes |= {rollup.table: rollup.rows for cache in caches for rollup in cache.rollups}
         self._facts = {cache.shape.roles[0].table for cache in caches}
         self._done: dict[Select, Select] = {}  # GROUP BY 1 repeats a subquery, which must stay the same.
-        self._ids = count(_FIRST_ID)
+        self._ids, self._attempts = count(_FIRST_ID), 0
         self._matches: list[Match] = []  # Made for the candidate at hand.
         self._costs: dict[int, float] = {}  # By partial.
         self.reductions: dict[int, Reduction] = {}  # Likewise.
@@ -135,7 +143,8 @@ class _Planner:
         joins = normalise(select.source, select.where)
         _check_lateral(joins)
         outcomes = self._outcomes(joins, select, self._caches)
-        firsts: list[Match | None] = [each for each in outcomes if isinstance(each, Match)]
+        found = sorted((each for each in outcomes if isinstance(each, Match)), key=lambda each: len(each.scans))
+        firsts: list[Match | None] = list({each.cache: each for each in found}.values())
         if not firsts:
             self.refusals.insert(-1, no_match(outcomes, self._caches))
         for first in firsts or [None]:
@@ -188,7 +197,7 @@ class _Planner:
                         require(not item.query.tail.order_by or hides_input_order(select))
                         source = self._fusion(sealed=sealed or bool(item.sealed)).relation(item.id, item.query)
                     except Inexact:
-                        raise _sealed() if item.sealed else Inexact from None
+                        raise sealed_view() if item.sealed else Inexact from None
                     item = group.inner[at] = Partial(next(self._ids))
                     inputs[item.id] = replace(source, nullable=group is not joins)
                 if isinstance(item, Partial):
@@ -198,7 +207,11 @@ class _Planner:
         return Covered(joins, inputs)
 
     def _outcomes(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> list[Match | Refusal]:
-        return matches(joins, refs(select), caches, self._answers, self._capabilities, self._ids)
+        outcomes = matches(joins, refs(select), caches, self._answers, self._capabilities, self._ids)
+        self._attempts += len(outcomes)
+        if self._attempts > _MOST_ATTEMPTS:
+            raise _TooManyAttempts
+        return outcomes
 
     def _best(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> Match | None:
         """The match that leaves the least to others. Of two mirrors, that of a cache already in use."""
@@ -253,11 +266,3 @@ def _check_lateral(joins: Group) -> None:
         padded = {id_ for nullable in group.left_joined for id_ in nullable.ids}
         if any(isinstance(item, Series) and free_relations(item) & padded for item in group.inner):
             raise unsupported("A function in FROM of an outer join's column")
-
-
-def _sealed() -> Refusal:
-    return Refusal(
-        Reason.UNSUPPORTED_RELATION,
-        "The engine cannot compute the whole of a view, and the role may not read the tables under it.",
-        "Simplify the view, or grant SELECT on its tables.",
-    )

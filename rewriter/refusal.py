@@ -62,3 +62,11 @@ class Refusal(Exception):
 
 def unsupported(construct: str) -> Refusal:
     return Refusal(Reason.UNSUPPORTED_SQL, f"{construct} is not supported.")
+
+
+def sealed_view() -> Refusal:
+    return Refusal(
+        Reason.UNSUPPORTED_RELATION,
+        "The engine cannot compute all that is read of a view, and the role may not read the tables under it.",
+        "Simplify the view, or grant SELECT on its tables.",
+    )

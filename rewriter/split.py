@@ -22,7 +22,7 @@ from rewriter.lower import groups_exactly
 from rewriter.measures import whole_measure
 from rewriter.needs import is_constant, is_row_local
 from rewriter.partials import PartialRows
-from rewriter.refusal import unsupported
+from rewriter.refusal import sealed_view, unsupported
 from rewriter.row_order import order_dependent
 from rewriter.scalars import COUNT, EngineQuery, Inexact, Measure, Op, Output, Scalar, found, require
 from rewriter.top import top_of
@@ -148,9 +148,7 @@ class _Splitter:
             if wanted and isinstance(node, Expr) and (value := rows.source.lower(node)):
                 return rows.column(value, node)
         if isinstance(node, Ref) and any(node.relation in rows.source.relations for rows in self.partials):
-            raise unsupported(
-                "A view's column that only PostgreSQL can compute, for a role that cannot read its tables,"
-            )
+            raise sealed_view()
         return None
 
     def _as_group_value(self, node: Node) -> Node | None:

@@ -73,7 +73,7 @@ class Shape:
 class Census:
     """What the data says of one role's join, before any filter. Constraints can lie; these cannot.
 
-    Proofs only ask whether a count is zero. Under upkeep, one that is not stays so until the next build.
+    Proofs only ask whether a count is zero. Under upkeep, one that is not zero need not be exact.
     """
 
     repeated: int = 0  # Key values that more than one of the role's rows has.

@@ -20,7 +20,7 @@ def derive(layout: Layout, codable: Collection[Ref], session: Session) -> Layout
     found = {column: _dictionary(session, layout, column) for column in layout.shape.columns if column in codable}
     layout = replace(layout, dictionaries={column: each for column, each in found.items() if each}, census=())
     joins = Joins(layout)
-    census = [_census(session, joins, index) for index in range(1, len(layout.shape.roles))]
+    census = [count_join(session, joins, index) for index in range(1, len(layout.shape.roles))]
     layout = replace(layout, census=(Census(), *census))
     select = Joins(layout).wide_rows() + order_by(layout)
     rows = count(session, f"CREATE OR REPLACE TABLE {layout.table} AS {select}")
@@ -45,7 +45,7 @@ def count_unreferenced(session: Session, joins: Joins, role: int) -> int:
     return count(session, f"SELECT count(*) FROM {joins.table(role)} ANTI JOIN {joins.table(0)} ON {joins.on(role)}")
 
 
-def _census(session: Session, joins: Joins, role: int) -> Census:
+def count_join(session: Session, joins: Joins, role: int) -> Census:
     layout = joins.layout
     ((unmatched, orphans),) = session.execute(
         f"SELECT count(*), count(*) FILTER ({joins.orphaned(role)}) FROM {joins.sql(layout.shape.ancestry(role))} "

@@ -15,7 +15,7 @@ from store.parquet import delete_file, file_of, write_file
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS, _OVERTAKEN_SECONDS = 0.5, 0.02
 _REST_PER_WRITE = 10  # Times as long as the last writing took.
 _RETRY_SECONDS = 30
 
@@ -42,13 +42,16 @@ class Exports:
                         self._rest_until[name] = time.monotonic() + _RETRY_SECONDS
 
     async def write(self, cache: Cache) -> None:
-        """Unless the file has the cache's copy already, or a merge overtakes it."""
+        """Unless the file has the cache's copy already."""
+        while cache.definition.using and not await self._attempt(cache):
+            await asyncio.sleep(_OVERTAKEN_SECONDS)
+
+    async def _attempt(self, cache: Cache) -> bool:
+        """False if a merge overtook the copy first."""
         name = cache.definition.name
-        if not cache.definition.using:
-            return
         async with self._lock:
             if (copy := cache.copy) is None or self._written.get(name) is copy:
-                return
+                return True
             if copy.layout.shape.holds_more or None in copy.layout.conditions:
                 delete_file(self._directory, name)
                 self._written[name] = copy
@@ -65,9 +68,10 @@ class Exports:
             except EngineError as error:
                 if cache.copy is copy and not copy.is_overtaken(error):
                     raise
-                return
+                return False
             self._written[name] = copy
             self._rest_until[name] = time.monotonic() + _REST_PER_WRITE * (time.monotonic() - started)
+            return True
 
     async def delete(self, name: str) -> None:
         async with self._lock:

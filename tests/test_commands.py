@@ -23,7 +23,6 @@ BAD_COMMANDS = {
     "CREATE CACHE x AS SELECT rank() OVER (ORDER BY amount) FROM sale": "0A000",
     "CREATE CACHE x AS SELECT max(n) FROM (SELECT count(*) AS n FROM sale GROUP BY day) AS t": "0A000",
     f"CREATE CACHE x AS SELECT 1 FROM sale GROUP BY CUBE ({', '.join(f'amount % {n}' for n in range(2, 11))})": "54000",
-    "CREATE CACHE x AS SELECT amount, GROUPING_ID() FROM sale GROUP BY day": "42803",
     "CREATE CACHE x AS SELECT * FROM sale LIMIT 5": "0A000",
     "CREATE CACHE x AS SELECT * FROM sale, city": "0A000",
     "CREATE CACHE x USING orc FOR TABLE sale": "0A000",

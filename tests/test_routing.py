@@ -2,7 +2,7 @@
 
 import pytest
 
-from accelerator.routing import Record, estimated_seconds
+from accelerator.routing import History, Record, estimated_seconds
 from accelerator.shape import spelling
 from rewriter.refusal import Refusal
 
@@ -77,6 +77,16 @@ def test_each_way_is_tried_when_it_might_win_and_the_faster_is_kept():
         record.in_postgres.add(0.2)
     with pytest.raises(Refusal, match="measured"):
         record.check_worth_it()
+
+
+def test_constants_share_their_times_only_where_their_estimates_agree():
+    history = History()
+    days = {history.estimated(day, 0.002) for day in range(3)}
+    assert days == {history.record("another day")}
+    history.timed_in_postgres("a year", 5)
+    assert history.record("a year") is None
+    assert history.estimated("a year", 3) not in days
+    assert [record.in_postgres.seconds for record in days] == [None]
 
 
 def test_an_index_lookup_is_not_priced_as_if_it_read_from_disk():

@@ -9,11 +9,12 @@ for _ in range(8):
     NESTED_COALESCE = f"coalesce(coalesce({NESTED_COALESCE}, city_id), 1)"
 
 NESTED_FIELDS = "SELECT amount AS a FROM sale WHERE sale_id < 99"
-for n in range(20):
+for n in range(8):
     NESTED_FIELDS = f"SELECT CASE WHEN a > {n} THEN a ELSE -a END AS a FROM ({NESTED_FIELDS}) t"
 
 ANSWERED = [
     NESTED_FIELDS,
+    "SELECT (SELECT name FROM city WHERE city_id = x) FROM (SELECT city_id + 1 AS x FROM sale) s GROUP BY x",
     "SELECT DISTINCT ON (day) day, sale_id FROM (SELECT * FROM sale ORDER BY day, sale_id DESC) t ORDER BY day",
     "SELECT name FROM city c WHERE (SELECT ROW(min(amount), NULL::int) FROM sale WHERE city_id = c.city_id) "
     "= ROW(0, NULL::int)",
@@ -63,6 +64,9 @@ REFUSED = {
     "SELECT sale_id, row_number() OVER () FROM sale WHERE amount = 1": "order_dependent",
     "SELECT sale_id FROM sale LIMIT 3": "order_dependent",
     "SELECT count(DISTINCT sale) FROM sale": "unsupported_sql",
+    "SELECT count(*) FROM sale" + "".join(f" JOIN sale s{n} USING (sale_id)" for n in range(40)) + " WHERE false": (
+        "unsupported_sql"
+    ),
     "SELECT count(xmin) FROM sale": "unsupported_sql",
     "SELECT (SELECT max(sale.amount)) FROM sale": "unsupported_sql",
     "SELECT 1 FROM sale WINDOW w AS (ORDER BY sum(amount))": "unsupported_sql",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rewriter.wide_table import Census
 from store.copy import Copy
-from store.derive import count_repeated, count_unreferenced
+from store.derive import count_join, count_repeated, count_unreferenced
 from store.dialect import from_text
 from store.engine import ResultTooLarge, Session, count, fetch_rows, registered
 from store.joins import Joins
@@ -183,7 +183,7 @@ def _add_reached_facts(session: Session, layout: Layout, only_new: dict[int, boo
 
 
 def _census(session: Session, affected: Joins | None, layout: Layout, changed: dict[int, bool]) -> tuple[Census, ...]:
-    """Counts only where the count so far is zero."""
+    """Proofs ask only whether a count is zero, so one that is not stays as it is until it becomes zero."""
     census, whole = list(layout.census), Joins(layout)
     roles = [role for role in range(1, len(census)) if not census[role].orphans]
     if affected and roles:
@@ -195,8 +195,12 @@ def _census(session: Session, affected: Joins | None, layout: Layout, changed: d
     for role in range(1, len(census)):
         mirror, link = layout.mirror(role), {own.name for _, own in layout.shape.roles[role].link}
         may_repeat = mirror.is_bag or not link.issuperset(mirror.key or ()) or not mirror.table.is_unique(link)
-        if may_repeat and mirror.table.oid in changed and not census[role].repeated:
-            census[role] = replace(census[role], repeated=count_repeated(session, whole, role))
+        if may_repeat and mirror.table.oid in changed:
+            census[role] = replace(census[role], repeated=min(count_repeated(session, whole, role), 1))
+        # An inner join's lost rows stop every proof, so it is worth a scan to see whether they have been mended.
+        may_be_mended = mirror.table.oid in changed or changed.get(layout.mirror(0).table.oid) is False
+        if layout.shape.roles[role].required and layout.census[role].orphans and may_be_mended:
+            census[role] = now if not (now := count_join(session, whole, role)).orphans else census[role]
         if census[role].unreferenced == 0:
             census[role] = replace(census[role], unreferenced=count_unreferenced(session, whole, role))
     return tuple(census)

@@ -61,6 +61,14 @@ def test_a_join_proven_from_the_data_lasts_only_while_the_data_agrees(warehouse,
     warehouse.check("SELECT tier, count(*) FROM sale JOIN customer USING (customer_id) GROUP BY 1")
 
 
+def test_and_holds_again_once_a_late_dimension_row_has_arrived(warehouse):
+    warehouse.direct.must("INSERT INTO sale VALUES (20001, 99, 1)")
+    warehouse.check("SELECT count(*) FROM sale", "postgres:no_foreign_key")
+    warehouse.direct.must("INSERT INTO customer VALUES (99, 'late')")
+    warehouse.proxied.must("SHOW CACHES")  # It merges.
+    warehouse.check("SELECT count(*) FROM sale", "cache:sales")
+
+
 def test_so_does_uniqueness(warehouse):
     warehouse.direct.must("""
         CREATE TABLE label (id serial PRIMARY KEY, amount int);
