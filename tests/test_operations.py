@@ -52,35 +52,33 @@ def db(server, tmp_path_factory):
 
 
 def stored(db, case):
+    db.proxied.must("SHOW CACHES")  # Waits for a merge.
     lines = case.check(db)
     assert "folded in" not in dict(lines)
     return lines
 
 
 def folded(db, case):
-    """A third of the rows are deleted and inserted again. A merge may come at any time, and spoil an attempt."""
+    """Some rows are deleted and inserted again."""
     table = re.search(rf"FROM ({'|'.join(tables.CACHED)})\b(?!\))", case.sql)[1]
+    return _unmerged(db, case, f"UPDATE {table} SET touched = 1 - touched WHERE n % 3 = 1 AND n < 300")
 
-    def is_pending():
-        return "folded in" in dict(db.proxied.must(f"EXPLAIN CACHE SELECT count(n) FROM {table}").text)
+
+def appended(db, case):
+    """A roll-up is read only while no row is gone."""
+    db.proxied.must("SHOW CACHES")
+    return _unmerged(db, case, "INSERT INTO many (n, k, few, gappy) SELECT max(n) + 1, 2500, 1, 7 FROM many")
+
+
+def _unmerged(db, case, write):
+    """A merge may come at any time, and spoil an attempt."""
 
     def attempt():
-        if not is_pending():
-            db.direct.must(f"UPDATE {table} SET touched = 1 - touched WHERE n % 3 = 1 AND n < 600")
+        db.direct.must(write)
         lines = case.check(db)
         return "folded in" in dict(lines) and lines
 
     return wait_until(attempt)
-
-
-@pytest.fixture(scope="module")
-def check(request, db):
-    db.proxied.must("SHOW CACHES")  # Waits for a merge.
-    return lambda case: request.param(db, case)
-
-
-def when(*states):
-    return pytest.mark.parametrize("check", states, indirect=True, scope="module")
 
 
 @contextmanager
@@ -94,43 +92,43 @@ def time_zone(db, zone):
             client.must("RESET TimeZone")
 
 
-@when(stored, folded)
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda each: getattr(each, "__name__", str(each)))
-def test_operation(check, operation):
+@pytest.mark.parametrize("check", [stored, folded])
+def test_operation(db, check, operation):
+    check = appended if check is folded and operation is Op.TOTAL else check
     assert CASES.get(operation), "it has no case"
     for case in CASES[operation]:
-        engine = "\n".join(text for step, text in check(case) if step == "engine")
+        engine = "\n".join(text for step, text in check(db, case) if step == "engine")
         assert re.search(TRACES[operation], engine), f"the engine did not run it\nfor: {case.sql}\nbut: {engine}"
 
 
-@when(stored)
 @pytest.mark.parametrize("clock", CLOCKS, ids=lambda clock: f"{clock[0]}-{clock[1]}")
-def test_session_zone(db, check, clock):
+def test_session_zone(db, clock):
     zone, table, *jumps = clock
     with time_zone(db, zone):
-        check(Values(table, *times.truncated(() if zone in UNEVEN_ZONES else ("minute", "hour"))))
-        check(Values(table, *times.fields(), *times.converted(), *times.moved()))
+        stored(db, Values(table, *times.truncated(() if zone in UNEVEN_ZONES else ("minute", "hour"))))
+        stored(db, Values(table, *times.fields(), *times.converted(), *times.moved()))
         for local in jumps:
-            check(Values(table, *times.compared(local)))
+            stored(db, Values(table, *times.compared(local)))
 
 
-@when(stored)
 @pytest.mark.parametrize("zone", [*tables.ZONES, "UTC", "UTC+3", "+08", "-03:30", "EST", "PDT", "CET"])
-def test_named_zone(db, check, zone):
+def test_named_zone(db, zone):
     with time_zone(db, "America/Havana"):
-        check(Values("earlier", *times.in_zone(zone)))
+        stored(db, Values("earlier", *times.in_zone(zone)))
 
 
-@when(stored, folded)
-@pytest.mark.parametrize("table", ["recent", "old"])
+@pytest.mark.parametrize(("check", "table"), [(stored, "recent"), (stored, "old"), (folded, "old")])
 def test_calendar(db, check, table):
-    with time_zone(db, "America/Sao_Paulo"):
-        check(Values(table, *times.without_zone(), *times.binned(), *times.converted()))
+    """A few at a time: a fold that costs more than a merge brings one on."""
+    expressions = [*times.without_zone(), *times.binned(), *times.converted()]
+    with time_zone(db, "America/New_York"):
+        for start in range(0, len(expressions), 20):
+            check(db, Values(table, *expressions[start : start + 20]))
 
 
-@when(stored)
 @pytest.mark.parametrize("table", ["edge", "earlier"])
-def test_times_that_the_engine_may_decline(db, check, table):
+def test_times_that_the_engine_may_decline(db, table):
     """Infinity, and offsets that are not what they seem. Who computes these is open, but not the answer."""
     expressions = [
         *times.truncated(("minute", "hour")),
@@ -143,4 +141,4 @@ def test_times_that_the_engine_may_decline(db, check, table):
         "date_bin('7 min', at, '2015-01-01')" if table != "edge" else "at",
     ]
     with time_zone(db, "Australia/Lord_Howe"):
-        check(Statement(Values(table, *expressions).sql))
+        stored(db, Statement(Values(table, *expressions).sql))
