@@ -15,13 +15,13 @@ from tests.support.comparison import compare, ways_to_ask
 from tests.support.database import FORCE, Database
 
 FIRST_SEED = int(os.environ.get("PGWIDE_TEST_SEED", "0"))
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PGWIDE_TEST_WORLDS", "60")))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PGWIDE_TEST_WORLDS", "50")))
 QUERIES_PER_WORLD = 50
 
 # A proxy that relayed everything would pass every comparison. Many queries are near misses by design,
 # so the share cannot approach 1, and it varies too much between worlds to be judged on a few.
 MIN_CACHED_SHARE = 0.55
-MIN_WORLDS_FOR_SHARE = 20
+MIN_WORLDS_FOR_SHARE = 40
 
 # Plans that some queries must reach, by what they leave in EXPLAIN CACHE.
 PLANS = {

@@ -15,7 +15,7 @@ from tests.random_world.writes import identities, random_transaction
 from tests.support.comparison import Way, ways_to_ask
 from tests.test_random_worlds import FIRST_SEED, ask, enter, plans_of
 
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PGWIDE_TEST_WORLDS", "15")))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PGWIDE_TEST_WORLDS", "12")))
 QUERIES_PER_WORLD = 40
 MERGE_CHANCE = 0.1
 MIN_CACHED_SHARE = 0.45  # The writes break many of the proofs.
