@@ -57,7 +57,9 @@ class Table:
         return column.type.spell(dice.value(held or [1]))
 
     def distinct(self, columns):
-        return len({tuple(row[column] for column in columns) for row in self.rows}) or 1
+        held = {tuple(row[column] for column in columns) for row in self.rows}
+        spelled = {tuple(c.type.spell(n) for c, n in zip(columns, ns, strict=True)) for ns in held if None not in ns}
+        return len(spelled) or 1
 
     def definition(self):
         yield f"CREATE TABLE {self.name} ({', '.join(column.definition() for column in self.columns)})"
