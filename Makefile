@@ -23,7 +23,9 @@ help:
 demo: postgres
 	@$(BIN)/pgwide demo $(ARGS)
 
+# Hundreds of proxies are started, and each would compile the source again where Python may not write bytecode.
 test: postgres
+	@$(BIN)/python -m compileall -q accelerator catalog pgwire proxy rewriter store
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)

@@ -26,6 +26,7 @@ from rewriter.scalars import (
     Value,
     all_of,
     core,
+    operands,
 )
 from store.dictionary import Coded, passing_codes
 
@@ -67,7 +68,6 @@ _TEMPLATES = {
     Op.IS_NULL: "({} IS NULL)",
     Op.IS_TRUE: "({} IS TRUE)",
     Op.GREATEST: "greatest({})",
-    Op.MONTH_OF: f"date_diff('month', {_DAY_ZERO}, {_DAY_ZERO} + {{}}::INTEGER)",
     Op.FIRST_DAY: f"(({_DAY_ZERO} + to_months({{}}::INTEGER))::DATE - {_DAY_ZERO})",
 }
 _AGGREGATES = {
@@ -171,7 +171,7 @@ def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_
     for number, key in enumerate(query.keys if query.grouped else ()):
         if isinstance(key, ClassOf):
             source += f' JOIN {_classes(key)} c{number} ON {key_sql(key.subject)} IS NOT DISTINCT FROM c{number}."#of"'
-        keys.append(f'c{number}."#class"' if isinstance(key, ClassOf) else key_sql(core(key)))
+        keys.append(f'c{number}."#class"' if isinstance(key, ClassOf) else _grouping_sql(key))
     rest = f"FROM {source}"
     if where := " AND ".join(filter(None, [guard, _conjunction(query.filter)])):
         rest += f" WHERE {where}"
@@ -187,6 +187,25 @@ def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_
     inner = list(dict.fromkeys(map(_output, query.outputs)))
     listed = ", ".join(f"{sql} AS o{number}" for number, sql in enumerate(inner))
     return [_picked(each, f"o{inner.index(_output(each))}") for each in query.outputs], f"FROM (SELECT {listed} {rest})"
+
+
+def _grouping_sql(key: Scalar) -> str:
+    labelled = _labelled(key)
+    return key_sql(labelled[1] if labelled else core(key))
+
+
+def _labelled(choice: Scalar) -> tuple[list[Scalar], Scalar] | None:
+    """A choice among texts, as those texts and a choice of position among them. Numbers group faster."""
+    if not (isinstance(choice, Operation) and choice.op is Op.CASE and choice.form.kind is Kind.TEXT):
+        return None
+    args = list(choice.args)
+    results = [*range(1, len(args), 2), len(args) - 1]
+    labels = list(dict.fromkeys(args[at] for at in results))
+    if not all(isinstance(label, Value) for label in labels):
+        return None
+    for at in results:
+        args[at] = integer(labels.index(args[at]) + 1)
+    return labels, Operation(Op.CASE, tuple(args), args[-1].form)
 
 
 def _output(output: Output) -> str:
@@ -218,6 +237,8 @@ def _operation(operation: Operation) -> str:
     op, form, first = operation.op, operation.form, operation.args[0]
     if op is Op.SHIFT:
         return f"({scalar_sql(first)} + {_offset(first, steps_of(operation.args[1:]))})"
+    if labelled := _labelled(operation):
+        return f"[{', '.join(map(scalar_sql, labelled[0]))}][{scalar_sql(labelled[1])}]"
     args = list(map(key_sql if op is Op.IS_NULL else scalar_sql, operation.args))
     match op:
         case Op.DIVIDE if form.kind is Kind.FLOAT:
@@ -229,6 +250,10 @@ def _operation(operation: Operation) -> str:
         case Op.CASE:
             branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
             return f"CASE {branches} ELSE {args[-1]} END"
+        case Op.MONTH_OF:  # Twice as fast as date_diff.
+            is_date = isinstance(first, Operation) and first.op is Op.ORDINAL
+            day = scalar_sql(operands(first)[0]) if is_date else f"({_DAY_ZERO} + {args[0]}::INTEGER)"
+            return f"(year({day}) * 12 + month({day}) - 13)"
         case Op.ORDINAL:
             is_date = first.form.kind is Kind.DATE
             return f"({args[0]} - {_DAY_ZERO})" if is_date else f"(epoch_us({args[0]}) + {UNIX_EPOCH})"

@@ -33,7 +33,8 @@ _BATCH_ROWS = 2_048
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
-    "compressed_materialization build_side_probe_side join_filter_pushdown top_n"
+    "compressed_materialization build_side_probe_side join_filter_pushdown top_n "
+    "common_subexpressions"
 )
 _UPKEEP_THREADS = 4
 _DAMAGE = ("Corrupt", "Could not read")
