@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from catalog.types import BUILTIN, FLOAT4, FLOAT8, INT2, INT4, INT8, NUMERIC, Kind, Type
+from rewriter.forms import sorts_exactly
 from rewriter.holistic import whole_aggregate
-from rewriter.lower import sorts_exactly
 from rewriter.measures import EXTREMES, extreme, total
 from rewriter.needs import VARIANCES, Answers
 from rewriter.nulls import nullifying

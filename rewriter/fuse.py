@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from catalog.types import TEXT
 from rewriter.estimates import Sizes, rows_out
+from rewriter.forms import groups_exactly
 from rewriter.inputs import Input
 from rewriter.joins import Group
-from rewriter.lower import groups_exactly
 from rewriter.needs import is_constant
 from rewriter.scalars import (
     COUNT,

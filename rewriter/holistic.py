@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from catalog.types import FLOAT8, INT8, Kind
 from rewriter.constants import constant_value
-from rewriter.lower import sorts_exactly
+from rewriter.forms import sorts_exactly
 from rewriter.measures import whole_measure
 from rewriter.partials import PartialRows
 from rewriter.scalars import COUNT, Form, Measure, Op, Value

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from catalog.types import (
-    BUILTIN,
     BUILTIN_BY_NAME,
     FIRST_USER_OID,
     FLOAT8,
@@ -26,6 +25,7 @@ from catalog.types import (
 from rewriter import moments
 from rewriter.constants import array_values, constant_value
 from rewriter.expression_types import likely_type
+from rewriter.forms import EXACT_NUMBERS, common_form, common_number, shown_scale, sorts_exactly, unwidened
 from rewriter.lower_time import TimeLowering
 from rewriter.needs import Answers, as_compared, is_constant
 from rewriter.scalars import (
@@ -35,7 +35,6 @@ from rewriter.scalars import (
     Capabilities,
     Form,
     Inexact,
-    Measure,
     Op,
     Operation,
     Scalar,
@@ -45,7 +44,6 @@ from rewriter.scalars import (
     is_exact_double,
     parts,
     require,
-    years_of,
 )
 from rewriter.tree import NULL, Call, Cast, Construct, Expr, Number, Operator, Quantified, Ref, String, Syntax
 
@@ -67,23 +65,8 @@ _NEGATED = {
     Syntax.NOT_IN: Syntax.IN,
 }
 _MAX_NESTED_CHOICES = 3
-_EXACT_NUMBERS = {Kind.INTEGER, Kind.NUMERIC}
 _EXACT_QUOTIENTS = 10**16  # A numeric quotient has 16 digits, so one of a smaller dividend never rounds up to a whole.
 _FLOAT_FACTORS = (1e-6, 1e6)  # A stored double can take one of these without leaving the normal range.
-
-
-def groups_exactly(form: Form) -> bool:
-    """Whether values are equal in the engine exactly where they are in PostgreSQL, and then identical."""
-    if form.kind is Kind.CHAR and form.type.length is None:
-        return False
-    collation = form.type.collation
-    return form.kind is not Kind.OPAQUE and not form.shown_scale and (not collation or collation.deterministic)
-
-
-def sorts_exactly(form: Form) -> bool:
-    if form.kind is Kind.TEXT:
-        return bool(form.type.collation and form.type.collation.bytewise)
-    return form.kind not in (Kind.OPAQUE, Kind.CHAR, Kind.ENUM)
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,8 +154,8 @@ class Lowering:
         if type_ is FLOAT8 and form.kind is Kind.NUMERIC:  # One correctly rounded division of two exact doubles.
             require(form.bound < 2**53 and form.digits <= 18)
             return self._cast(value, Form(FLOAT8))
-        whole = _unwidened(value)
-        require(whole.form.kind in _EXACT_NUMBERS and not whole.form.scale and not whole.form.shown_scale)
+        whole = unwidened(value)
+        require(whole.form.kind in EXACT_NUMBERS and not whole.form.scale and not whole.form.shown_scale)
         require(type_.kind is Kind.INTEGER or type_ in (NUMERIC, FLOAT8))
         require(form.kind is not Kind.FLOAT or type_ is not NUMERIC)  # That cast keeps 15 digits.
         return self._cast(whole, Form(type_, bound=whole.form.bound))
@@ -183,7 +166,7 @@ class Lowering:
                 return self._bucket(dividend, divisor)
             case Call("floor" | "ceil" | "trunc" | "round", (arg,)):
                 value = self._scalar(arg)
-                require(value.form.kind is not Kind.INTEGER and _unwidened(value).form.kind is Kind.INTEGER)
+                require(value.form.kind is not Kind.INTEGER and unwidened(value).form.kind is Kind.INTEGER)
                 require(not value.form.scale)
                 return value
             case Call("extract", (String(name), source)) if name.lower() == "epoch":
@@ -192,22 +175,22 @@ class Lowering:
                     Op.MULTIPLY, microseconds, Value(Decimal("1e-6"), Form(NUMERIC, scale=6, bound=1))
                 )
             case Call("abs", (arg,)):
-                require(self._scalar(arg).form.kind in _EXACT_NUMBERS)
+                require(self._scalar(arg).form.kind in EXACT_NUMBERS)
                 return self._nested()._case([Operator("<", (arg, Number("0")))], [Operator("-", (arg,)), arg])
         return self._time.call(call)
 
     def _bucket(self, dividend: Expr, divisor: Expr) -> Scalar:
         """`floor(dividend / divisor)`, by which tools bin numbers and times."""
         width = found(constant_value(divisor, self.answers))
-        require(width.form.kind in _EXACT_NUMBERS and (step := Decimal(found(width.value))) > 0)
+        require(width.form.kind in EXACT_NUMBERS and (step := Decimal(found(width.value))) > 0)
         match dividend:
             case Call("extract" | "date_part", (String(name), _)) if name.lower() == "epoch":
                 require(self.answers.is_builtin(dividend) and step == int(step))
                 return self._time.epoch_bucket(dividend, int(step))
         value = self._scalar(dividend)
-        require(value.form.kind in _EXACT_NUMBERS and Kind.NUMERIC in (value.form.kind, width.form.kind))
+        require(value.form.kind in EXACT_NUMBERS and Kind.NUMERIC in (value.form.kind, width.form.kind))
         scale = max(value.form.scale, width.form.scale)
-        scaled = self._arithmetic(Op.MULTIPLY, value, moments.integer(10**scale)) if scale else _unwidened(value)
+        scaled = self._arithmetic(Op.MULTIPLY, value, moments.integer(10**scale)) if scale else unwidened(value)
         bound, stride = scaled.form.bound // 10**scaled.form.scale, int(step.scaleb(scale))
         require(max(bound, stride) < _EXACT_QUOTIENTS)
         lift = bound // stride + 1  # So that nothing is negative, and division rounds down.
@@ -240,7 +223,7 @@ class Lowering:
 
     def _in(self, subject: Scalar, items: list[Scalar]) -> Scalar:
         require(
-            _unwidened(subject).form.kind is not Kind.FLOAT and len({item.form.kind for item in items} & {*TIMES}) < 2
+            unwidened(subject).form.kind is not Kind.FLOAT and len({item.form.kind for item in items} & {*TIMES}) < 2
         )
         return self._test(Op.IN, *self._comparable([subject, *items]))
 
@@ -252,15 +235,15 @@ class Lowering:
 
     def _comparable(self, operands: list[Scalar]) -> list[Scalar]:
         """The operands in one form, in which the engine's comparison is PostgreSQL's."""
-        narrow = list(map(_unwidened, operands))
+        narrow = list(map(unwidened, operands))
         if all(each.form.kind is Kind.INTEGER or each.form.kind is Kind.TEXT for each in narrow):
             is_inexact = any(each.form.kind is Kind.FLOAT for each in operands)
             operands = narrow if not is_inexact or all(is_exact_double(each.form) for each in narrow) else operands
         kinds = {operand.form.kind for operand in operands}
         if kinds == {Kind.INTEGER}:
             return operands
-        if kinds <= _EXACT_NUMBERS:
-            common = _common_number([operand.form for operand in operands])
+        if kinds <= EXACT_NUMBERS:
+            common = common_number([operand.form for operand in operands])
         elif kinds == {Kind.FLOAT}:
             common = Form(FLOAT8)
         elif kinds == {Kind.DATE, Kind.TIMESTAMP}:
@@ -284,7 +267,7 @@ class Lowering:
     def _scaled_float(self, op: Op, value: Scalar, factor: Scalar) -> Scalar:
         is_stored = isinstance(value, Stored) or (isinstance(value, Operation) and value.op is Op.CAST)
         require(op in (Op.MULTIPLY, Op.DIVIDE) and is_stored and isinstance(factor, Value))
-        require(factor.form.kind in _EXACT_NUMBERS or factor.form.type is FLOAT8)
+        require(factor.form.kind in EXACT_NUMBERS or factor.form.type is FLOAT8)
         number = float(found(factor.value if isinstance(factor, Value) else None))
         require(_FLOAT_FACTORS[0] <= number <= _FLOAT_FACTORS[1])
         return self._operation(op, [value, Value(number, Form(FLOAT8))], Form(FLOAT8))
@@ -293,8 +276,8 @@ class Lowering:
         a, b = left.form, right.form
         if a.kind is Kind.FLOAT and a.type.oid == FLOAT8.oid:
             return self._scaled_float(op, left, right)
-        require({a.kind, b.kind} <= _EXACT_NUMBERS)
-        form = _common_number([a, b])
+        require({a.kind, b.kind} <= EXACT_NUMBERS)
+        form = common_number([a, b])
         if op in (Op.DIVIDE, Op.MODULO):
             require(form.kind is Kind.INTEGER and isinstance(right, Value))
             require(isinstance(right, Value) and isinstance(right.value, int) and right.value > 0)
@@ -326,7 +309,7 @@ class Lowering:
             for result in results
         ]
         forms = [value.form for value in values if value]
-        form = _common_form([value for value in values if value])
+        form = common_form([value for value in values if value])
 
         def choose(branches: list[Scalar], form: Form) -> Scalar:
             pairs = (part for pair in zip(conditions, branches, strict=False) for part in pair)
@@ -359,45 +342,3 @@ def mirrored(op: Op) -> Op:
     """The comparison that says the same with its operands swapped."""
     pairs = ((Op.LESS, Op.GREATER), (Op.LESS_OR_EQUAL, Op.GREATER_OR_EQUAL))
     return next((pair[op is pair[0]] for pair in pairs if op in pair), op)
-
-
-def shown_scale(form: Form) -> Scalar:
-    assert not isinstance(form.shown_scale, Measure)
-    return form.shown_scale or Value(form.scale, SCALE)
-
-
-def _unwidened(value: Scalar) -> Scalar:
-    """The integer or the text that it is an exact copy of, if any."""
-    match value:
-        case Operation(Op.CAST, (inner,), form) if inner.form.kind in (Kind.INTEGER, Kind.TEXT):
-            return _unwidened(inner) if form.kind is not Kind.FLOAT or is_exact_double(inner.form) else value
-    return value
-
-
-def _common_form(values: list[Scalar]) -> Form:
-    """Of a choice among them. Text is left to PostgreSQL unless it is constant: the engine groups codes faster."""
-    forms = [value.form for value in values]
-    kinds = {form.kind for form in forms}
-    require(kinds)
-    if kinds <= _EXACT_NUMBERS:
-        return _common_number(forms)
-    if Kind.FLOAT in kinds:
-        doubles = [form for form in forms if not is_exact_double(form)]
-        require(all(form.kind is Kind.FLOAT and form.type.oid == FLOAT8.oid for form in doubles))
-        return Form(FLOAT8)
-    require(len(kinds) == 1)
-    if kinds == {Kind.TEXT}:
-        require(all(isinstance(value, Value) and value.form.type is TEXT for value in values))
-    else:
-        require(kinds <= {Kind.BOOLEAN, *TIMES})
-    return Form(BUILTIN[forms[0].type.oid], years=years_of(forms))
-
-
-def _common_number(forms: list[Form]) -> Form:
-    """PostgreSQL's result type for mixed numbers, wide enough for each of them."""
-    if all(form.kind is Kind.INTEGER for form in forms):
-        type_ = max((form.type for form in forms), key=lambda each: INTEGER_MAX[each.oid])
-    else:
-        type_ = NUMERIC
-    scale = max(form.scale for form in forms)
-    return Form(type_, scale=scale, bound=max(form.bound * 10 ** (scale - form.scale) for form in forms))

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from catalog.types import FLOAT4, FLOAT8, INT2, INT4, INT8, INTEGER_MAX, NUMERIC, Kind
+from rewriter.forms import groups_exactly, shown_scale, sorts_exactly
 from rewriter.inputs import Input
-from rewriter.lower import groups_exactly, shown_scale, sorts_exactly
 from rewriter.scalars import COUNT, MAX_ROWS, SCALE, Form, Measure, Op, Scalar, all_of, is_present
 from rewriter.tree import Aggregate
 

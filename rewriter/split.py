@@ -15,10 +15,10 @@ from enum import Enum, auto
 
 from rewriter.aggregates import NoRule, Reaggregation
 from rewriter.estimates import groups
+from rewriter.forms import groups_exactly
 from rewriter.holistic import is_holistic
 from rewriter.inputs import Input, nest
 from rewriter.joins import Group, denormalise
-from rewriter.lower import groups_exactly
 from rewriter.measures import whole_measure
 from rewriter.needs import is_constant, is_row_local
 from rewriter.partials import PartialRows

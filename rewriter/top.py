@@ -1,7 +1,8 @@
 """ORDER BY and LIMIT in the engine, so that only the rows that may be shown leave it."""
 
 from rewriter.constants import constant_value
-from rewriter.lower import Lowering, sorts_exactly
+from rewriter.forms import sorts_exactly
+from rewriter.lower import Lowering
 from rewriter.needs import as_count, is_constant
 from rewriter.scalars import Top
 from rewriter.tree import Number, Position, Select

@@ -3,7 +3,8 @@
 import pytest
 
 from proxy.demo.postgres import ThrowawayServer
-from tests.support.database import Database
+from tests.support.comparison import check
+from tests.support.database import FORCE, Database
 from tests.support.sales import create_sales
 
 
@@ -23,6 +24,16 @@ def db(server, tmp_path):
 @pytest.fixture
 def sales(db):
     return create_sales(db)
+
+
+@pytest.fixture
+def guest(sales):
+    """A role with no privileges, and a `check` that runs as it."""
+    name = f"guest_of_{sales.name}"
+    sales.direct.must(f"CREATE ROLE {name} LOGIN")
+    sales.guest = sales.connect(user=name, **FORCE)
+    direct = sales.connect(proxied=False, user=name)
+    return lambda sql, route: check(direct, sales.guest, sql, route)
 
 
 @pytest.fixture(scope="module")

@@ -1,23 +1,11 @@
 """A cache opens no door, and a name means what it means to the client's session."""
 
-import pytest
-
 from proxy.demo.postgres import ThrowawayServer
 from proxy.demo.process import ProxyProcess
 from tests.support.comparison import check
 from tests.support.database import FORCE
 from tests.support.sales import SCHEMA, TOTALS, wait_for_lock_wait
 from tests.support.wire import Client, query
-
-
-@pytest.fixture
-def guest(sales):
-    """A role with no privileges, and a `check` that runs as it."""
-    name = f"guest_of_{sales.name}"
-    sales.direct.must(f"CREATE ROLE {name} LOGIN")
-    sales.guest = sales.connect(user=name, **FORCE)
-    direct = sales.connect(proxied=False, user=name)
-    return lambda sql, route: check(direct, sales.guest, sql, route)
 
 
 def test_table_and_column_privileges_apply_from_the_next_statement(sales, guest):

@@ -1,9 +1,5 @@
 """A view is seen through, as it is now, and shows its reader nothing more than PostgreSQL would."""
 
-import pytest
-
-from tests.support.comparison import check
-from tests.support.database import FORCE
 from tests.support.sales import wait_for_route
 
 BIG = "CREATE VIEW big AS SELECT name, amount, day FROM sale JOIN city USING (city_id) WHERE amount > 49"
@@ -13,15 +9,6 @@ TOTALS = "SELECT name, sum(amount) FROM big GROUP BY 1"
 def create(db, ddl):
     db.direct.must(ddl)
     db.proxied.must("SHOW CACHES")  # It looks for new views at once.
-
-
-@pytest.fixture
-def guest(sales):
-    name = f"viewer_of_{sales.name}"
-    sales.direct.must(f"CREATE ROLE {name} LOGIN")
-    sales.guest = sales.connect(user=name, **FORCE)
-    direct = sales.connect(proxied=False, user=name)
-    return lambda sql, route: check(direct, sales.guest, sql, route)
 
 
 def test_a_new_view_is_noticed_and_followed_through_its_changes(sales):

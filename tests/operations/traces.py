@@ -30,7 +30,7 @@ TRACES = {
     Op.ORDINAL: r"epoch_us\(|\" - DATE '0001-01-01'",
     Op.MOMENT: r"make_timestamp\(|DATE '0001-01-01' \+ ",
     Op.SHIFT: r" \+ CASE WHEN ",
-    Op.MONTH_OF: r"date_diff\('month'",
+    Op.MONTH_OF: r"\* 12 \+ month\(",
     Op.FIRST_DAY: r"to_months\(",
     Op.COUNT: r"count\((?!DISTINCT)",
     Op.SUM: r"sum\(",
