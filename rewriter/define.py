@@ -15,6 +15,7 @@ from rewriter.bind import Bound
 from rewriter.joins import Group, equated, equivalence_classes, normalise
 from rewriter.tree import (
     Construct,
+    Derived,
     Expr,
     Join,
     JoinKind,
@@ -25,13 +26,16 @@ from rewriter.tree import (
     Scan,
     Select,
     Syntax,
+    Tail,
     aggregates,
     group_keys,
     has_windows,
     is_aggregation,
     leaves,
+    position,
     rebuild,
     refs,
+    substitute,
     walk,
 )
 from rewriter.wide_table import Grouping, Role, Shape
@@ -134,7 +138,7 @@ def for_table(fact: Table, catalog: Catalog) -> Draft:
 
 
 def from_select(bound: Bound) -> Draft:
-    select = _plain_select(bound.query)
+    select = _plain_select(_unwrapped(bound.query))
     assert select.source is not None
     top = normalise(rebuild(select.source, _full_to_left), select.where)
     fact = max(top.scans, key=lambda scan: (_unique_joins_from(scan, top), scan.table.rows))
@@ -224,10 +228,22 @@ def _unique_joins_from(fact: Scan, group: Group) -> int:
     return len(placed)
 
 
+def _unwrapped(query: Query) -> Query:
+    """Some columns of a view that groups are as good as its select."""
+    match query:
+        case Select(outputs, Derived(id_, Select(distinct=None) as inner) as source) if query == Select(
+            outputs, source
+        ):
+            columns = {Ref(id_, position(number)): output for number, output in enumerate(inner.outputs, 1)}
+            if all(output in columns for output in outputs) and not (inner.tail.limit or inner.tail.offset):
+                return _unwrapped(replace(inner, outputs=substitute(Select(outputs), columns).outputs, tail=Tail()))
+    return query
+
+
 def _plain_select(query: Query) -> Select:
     nested = any(isinstance(node, Query) and node is not query for node in walk(query))
     if not isinstance(query, Select) or nested:
-        problem = "It has a set operation, or a subquery that does more than join, filter and compute."
+        problem = "It has a set operation, or a subquery or view that does more than join, filter and compute."
     elif query.source is None or not all(isinstance(leaf, Scan) for leaf in leaves(query.source)):
         problem = "It reads no table, or something besides tables."
     elif query.tail.limit or query.tail.offset or query.distinct or has_windows(query):

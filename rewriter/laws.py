@@ -22,7 +22,7 @@ def at_most_once(cache: WideTable, index: int) -> str | Refusal:
         return Refusal(
             Reason.NO_UNIQUE_KEY,
             f'Cache "{cache.name}" may repeat rows: {role.name}({", ".join(key)}) is not unique.',
-            "Join that table in the query too, or remove the duplicates and REFRESH the cache.",
+            "Join that table in the query too, or remove the duplicates.",
         )
     if cache.census[index].repeated:
         return Refusal(

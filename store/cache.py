@@ -230,7 +230,7 @@ class Cache:
         self.problem, self._failures, self.current_at, self._visited_at = None, 0, started, started
         self._rest_until, self._built_in, self._built_at = 0, time.monotonic() - started, time.monotonic()
         copy = built.copy if isinstance(built, Follower) else built
-        log.info('cache "%s" is ready, with %d rows', self.definition.name, copy.rows)
+        log.info('cache "%s" is ready, with %d rows', self.definition.name, copy.defined_rows)
         for note in copy.layout.notes:
             log.info('cache "%s" differs from its definition: %s', self.definition.name, note)
         self._on_change()

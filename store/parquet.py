@@ -15,9 +15,9 @@ from catalog.types import FLOAT8, INT8, Kind
 from rewriter.measures import ROW_COUNT, whole_measure
 from rewriter.rollups import rolled_up
 from rewriter.scalars import EngineQuery, Form, Nested, Output, Stored
-from rewriter.tree import Aggregate, Call, Cast, Construct, Expr, Parameter, Ref, Syntax, builtin
+from rewriter.tree import Aggregate, Call, Cast, Construct, Expr, Parameter, Syntax, builtin
 from store.copy import Copy
-from store.dialect import nested_sql, scalar_sql, type_sql
+from store.dialect import NARROW_DIGITS, nested_sql, scalar_sql, type_sql
 from store.engine import Session
 from store.layout import Layout
 
@@ -46,9 +46,19 @@ def delete_file(data_directory: Path, cache: str) -> None:
     shutil.rmtree(file_of(data_directory, cache).parent, ignore_errors=True)
 
 
-def left_out(layout: Layout) -> list[str]:
-    """The definition's columns that only PostgreSQL can compute."""
-    return [name for name, expr in layout.shape.outputs if not _column(layout, name, expr)]
+def column_names(layout: Layout) -> list[str]:
+    return [column.name for column in _columns(layout)]
+
+
+def differences(layout: Layout) -> list[str]:
+    """From the definition's result, as sentences."""
+    lacking = [(name, expr) for name, expr in layout.shape.outputs if not _column(layout, name, expr)]
+    keys = [name for name, expr in lacking if expr in _all_keys(layout)]
+    others = [name for name, _ in lacking if name not in keys]
+    return [
+        *[f"The file lacks what only PostgreSQL can compute: {', '.join(others)}."] * bool(others),
+        *[f"Its rows are grouped more finely, by the operands of {', '.join(keys)}."] * bool(keys),
+    ]
 
 
 def write_file(copy: Copy, path: Path, session: Session) -> None:
@@ -73,16 +83,16 @@ def write_file(copy: Copy, path: Path, session: Session) -> None:
 
 
 def _columns(layout: Layout) -> Iterator[_Column]:
-    """In the place of a key or a value that only PostgreSQL can compute stand the columns that it reads."""
+    """In the place of a key that only PostgreSQL can compute stand its operands, under other names."""
     shape, taken = layout.shape, set()
     named = shape.outputs or [(shape.describe(column).replace(".", "_"), column) for column in shape.columns]
     keys = _all_keys(layout)
     for name, expr in named:
         found = [_column(layout, name, expr)]
-        if not found[0] and (expr in keys or not shape.grouping):
+        if not found[0] and expr in keys:
             found = [
-                _Column(each.name if isinstance(each, Ref) else name, value.form, (value,), keys=(expr,))
-                for each, value in layout.source_input.operands(expr).items()
+                _Column(f"{name}_operand", value.form, (value,), keys=(expr,))
+                for value in layout.source_input.operands(expr).values()
             ]
         for column in filter(None, found):
             name = column.name
@@ -96,7 +106,7 @@ def _column(layout: Layout, name: str, expr: Expr) -> _Column | None:
     source, keys = layout.source_input, _all_keys(layout)
     match expr:
         case Cast(Parameter()):  # GROUPING_ID().
-            return _Column(name, Form(INT8), bits=keys)
+            return _Column("grouping_id" if name == "int8" else name, Form(INT8), bits=keys)
         case Construct(Syntax.GROUPING, args):
             return _Column(name, Form(INT8), bits=args)
         case Aggregate(Call("avg", args), distinct=False):
@@ -128,8 +138,13 @@ def _select(copy: Copy, columns: list[_Column], keys: tuple[Expr, ...] | None) -
             return str(sum((key not in (keys or ())) << bit for bit, key in enumerate(reversed(column.bits))))
         return " / ".join(map(read, column.parts)) if column in present else "NULL"
 
-    listed = ", ".join(f"({value(c)})::{type_sql(c.form)} AS {quote_identifier(c.name)}" for c in columns)
+    listed = ", ".join(f"({value(c)})::{_type_sql(c.form)} AS {quote_identifier(c.name)}" for c in columns)
     return f"SELECT {listed} FROM {nested_sql(nested, guard=copy.guard)}"
+
+
+def _type_sql(form: Form) -> str:
+    """Whatever the values, so that the file keeps its schema."""
+    return type_sql(replace(form, bound=10**NARROW_DIGITS))
 
 
 def _field(field: "pyarrow.Field[pyarrow.DataType]", column: _Column) -> "pyarrow.Field[pyarrow.DataType]":

@@ -44,6 +44,9 @@ def test_a_cache_can_be_defined_on_a_view(sales):
     sales.direct.must(BIG)
     sales.proxied.must("DROP CACHE c; CREATE CACHE v AS SELECT name, sum(amount) FROM big GROUP BY 1")
     sales.check(TOTALS, "cache:v")
+    sales.direct.must("CREATE VIEW daily AS SELECT day, count(*), max(amount) FROM big GROUP BY 1 ORDER BY 1")
+    sales.proxied.must("DROP CACHE v; CREATE CACHE d AS SELECT * FROM daily")
+    sales.check("TABLE daily", "cache:d", ordered=True)
 
 
 def test_a_role_that_may_read_only_the_view_is_sent_only_its_rows(sales, guest):

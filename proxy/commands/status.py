@@ -7,7 +7,8 @@ from pgwire.errors import PgError, notice
 from proxy.commands.tables import Cell
 from store.cache import Cache, State
 from store.copy import Copy
-from store.parquet import left_out
+from store.exports import Exports
+from store.parquet import differences
 from store.snapshot import Snapshot
 
 _DETAILS = {
@@ -32,14 +33,10 @@ def built_notice(definition: Definition, copy: Copy) -> PgError:
 
 
 def file_notice(copy: Copy, file: Path) -> PgError:
-    lacking = ", ".join(left_out(copy.layout))
-    detail = (
-        f"Only PostgreSQL can compute {lacking}. A key or a column is written as its operands." if lacking else None
-    )
-    return notice(f"its Parquet file is {file}", detail=detail)
+    return notice(f"its Parquet file is {file}", detail=" ".join(differences(copy.layout)) or None)
 
 
-def describe(cache: Cache, snapshot: Snapshot, file: Path) -> tuple[Cell, ...]:
+def describe(cache: Cache, snapshot: Snapshot, exports: Exports) -> tuple[Cell, ...]:
     definition, state, copy = cache.definition, cache.state(snapshot), cache.copy
     if state is State.VALIDATING:
         cache.ask_for_check()
@@ -53,8 +50,10 @@ def describe(cache: Cache, snapshot: Snapshot, file: Path) -> tuple[Cell, ...]:
     shape = copy.wide.shape
     if shape.grouping:
         details.append(f"It rolls up {copy.rows:,} rows in {len(shape.grouping.sets)} grouping set(s).")
-    if definition.using:
-        details.append(f"Its Parquet file is {file}.")
+    if problem := exports.problems.get(definition.name):
+        details.append(_sentences(problem))
+    elif definition.using:
+        details += [f"Its Parquet file is {exports.file_of(definition.name)}.", *differences(copy.layout)]
     return (
         definition.name,
         state,

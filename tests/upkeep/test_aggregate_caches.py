@@ -126,6 +126,20 @@ def test_the_parquet_file_has_the_definitions_rows_and_follows_commits(sales):
     assert not file.parent.exists()
 
 
+def test_a_parquet_file_says_what_it_lacks_and_never_changes_its_columns(sales):
+    select = f"SELECT upper(kind) AS kind, sum(fee), stddev(units) {JOINED} GROUP BY 1"
+    told = " ".join(
+        each.get("D", "") for each in sales.proxied.must(f"CREATE CACHE c USING parquet AS {select}").notices
+    )
+    assert "compute: stddev." in told and "by the operands of kind." in told
+    file = sales.data_dir / "parquet" / "c" / "data.parquet"
+    assert pyarrow.parquet.read_schema(file).names == ["kind_operand", "sum"]
+    sales.direct.must("UPDATE sale SET fee = 'NaN' WHERE sale_id = 1")
+    wait_until(lambda: "Cannot keep" in sales.proxied.must("SHOW CACHES").text[0][-1])
+    assert not file.exists()
+    sales.check(select, "cache:c")
+
+
 def test_a_wide_table_can_be_parquet_too(sales):
     sales.proxied.must('CREATE CACHE "../w" USING parquet FOR TABLE sale')
     (file,) = (sales.data_dir / "parquet").glob("*/data.parquet")
