@@ -25,6 +25,8 @@ from store.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
+_STOP_SECONDS = 3
+
 _CONNECT_SECONDS = 10
 
 
@@ -114,8 +116,10 @@ def _tune_interpreter() -> None:
 
 async def _stop_other_tasks() -> None:
     """Sessions and builds must let go of the engine before it closes."""
+    cancelled, is_overdue = {task for task in asyncio.all_tasks() if task.cancelling()}, False
     while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
-            if not task.cancelling():
+            if task not in cancelled or is_overdue:  # A library can swallow a cancel that meets a timeout or an error.
                 task.cancel()
-        await asyncio.wait(tasks)
+        cancelled = tasks
+        is_overdue = bool((await asyncio.wait(tasks, timeout=_STOP_SECONDS))[1])

@@ -42,6 +42,7 @@ _MOST_ATTEMPTS = 600  # At matching, of about a millisecond each.
 # In microseconds. A live table is dear because any commit to a cached one can then void the answer.
 _QUERY_COST, _ENGINE_ROW_COST, _PARTIAL_ROW_COST = 2_000, 0.005, 4
 _LIVE_TABLE_COST, _LIVE_ROW_COST = 40_000, 0.1
+_MIRROR_COST = 10_000  # After a change to any dimension, it waits for a merge.
 
 
 class _TooManyAttempts(Exception):
@@ -235,7 +236,8 @@ class _Planner:
             own = tuple(match for match in own if match.partial.id == id_) or own
             self.reductions[ids[id_]] = Reduction(query, own, read, max_rows, lookups_of(query))
             handed_over = rows if rows <= max_rows else rows * rows
-            self._costs[ids[id_]] = _QUERY_COST + _ENGINE_ROW_COST * read + _PARTIAL_ROW_COST * handed_over
+            fixed = _QUERY_COST + _MIRROR_COST * any(mirror.table in query.tables for mirror in self._mirrors)
+            self._costs[ids[id_]] = fixed + _ENGINE_ROW_COST * read + _PARTIAL_ROW_COST * handed_over
 
         def renamed(node: Node) -> Node | None:
             if isinstance(node, Partial) and node.id in ids:

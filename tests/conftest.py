@@ -52,3 +52,8 @@ def pytest_runtest_makereport(item):
         for database in {value for value in fixtures.values() if isinstance(value, Database)}:
             report.sections.append((f"proxy log of {database.name}", database.log_tail()))
     return report
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that it does not run alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_writers_and_readers.py")

@@ -73,11 +73,16 @@ def test_a_constraint_is_picked_up_and_so_is_its_loss(sales):
     sales.direct.must("ALTER TABLE sale DROP CONSTRAINT sale_city_id_fkey")
     sales.proxied.must("DROP CACHE c; CREATE CACHE c AS SELECT * FROM sale JOIN city USING (city_id)")
     count = "SELECT count(*) FROM sale"
-    sales.check(count, "postgres:no_foreign_key")
-    hint = dict(sales.proxied.must(f"EXPLAIN CACHE {count}").text)["hint"]
-    sales.direct.must(hint[hint.index("ALTER TABLE") : -1])
-    wait_for_route(sales.connect(), count, "cache:c")
-    sales.direct.must("ALTER TABLE sale ALTER city_id DROP NOT NULL")
+
+    def proof():
+        sales.check(count)
+        return dict(sales.proxied.must(f"EXPLAIN CACHE {count}").text)["proof"]
+
+    assert "in the data" in proof()
+    sales.direct.must("ALTER TABLE sale ADD FOREIGN KEY (city_id) REFERENCES city")
+    wait_for_route(sales.proxied, count, "cache:c")
+    assert "is a foreign key" in proof()
+    sales.direct.must("ALTER TABLE sale ALTER city_id DROP NOT NULL; INSERT INTO sale VALUES (0, NULL)")
     sales.check(count, "postgres:nullable_foreign_key")
 
 

@@ -1,4 +1,4 @@
-"""Every case in `shop/cases` gets PostgreSQL's own answer, under every set of caches in `shop/setups`."""
+"""Every case in `shop/cases` gets PostgreSQL's own answer, under each of `shop/setups` that could answer it."""
 
 from fnmatch import fnmatchcase
 
@@ -42,13 +42,32 @@ def shop(server, tmp_path_factory):
         yield db
 
 
-@pytest.fixture(scope="module", params=list(FROM_CACHE))
-def caches(request, shop):
-    create_caches(shop, request.param)
+TRIED = {"flat": ("preserved/*", "joins/*", "semantics/*"), "cube": ("cube/*", "joins/*"), "wide": ("*",)}
+
+
+@pytest.fixture(scope="module")
+def created(shop):
+    return []
+
+
+@pytest.fixture
+def caches(request, shop, created):
+    if created[-1:] != [request.param]:
+        create_caches(shop, request.param)
+        created.append(request.param)
     return request.param
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    ("caches", "case"),
+    [
+        pytest.param(setup, case, id=f"{setup}-{case.name}")
+        for setup, patterns in TRIED.items()
+        for case in CASES
+        if any(fnmatchcase(case.name, pattern) for pattern in patterns)
+    ],
+    indirect=["caches"],
+)
 def test_case(shop, caches, case):
     from_cache = case.name in FROM_CACHE[caches]
     with Client(shop.url) as direct, Client(shop.proxy.url(), **FORCE) as proxied:

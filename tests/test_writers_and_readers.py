@@ -20,7 +20,7 @@ SEED = int(os.environ.get("PGWIDE_TEST_SEED", "0"))
 
 @pytest.mark.parametrize("slot", SLOTS)
 def test_writers_and_readers_under_every_fault(slot):
-    score = run(SEED, slot, reads=1500, rounds=1, log=print)
+    score = run(SEED, slot, reads=1500, rounds=1, log=print, reads_per_write=4)
     print(summary(score))
     found = failures(score)
     assert not found, "\n".join([f"with PGWIDE_TEST_SEED={SEED}:", *found])

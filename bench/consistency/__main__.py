@@ -18,7 +18,7 @@ def main() -> int:
     options = _parser().parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        score = run(options.seed, options.slot, options.reads, options.rounds, log)
+        score = run(options.seed, options.slot, options.reads, options.rounds, log, options.reads_per_write)
     except ServerError as error:
         log(f"FAILED: {error}")
         return 1
@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--reads", type=at_least(1, int), default=100_000, help="to check, at least (default: %(default)s)")
     add("--rounds", type=at_least(0, int), default=5, help="times to inject each fault (default: %(default)s)")
+    add("--reads-per-write", type=at_least(1, int), default=50, help="by each writer (default: %(default)s)")
     add("--slot", choices=SLOTS, default="persistent", help="the proxy's replication slot (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the transactions, reads and faults (default: %(default)s)")
     return parser

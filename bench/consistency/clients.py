@@ -39,8 +39,10 @@ def checked_read(session: Session, read: Read, checker: Checker) -> tuple[list[R
 class Clients:
     """Readers wait for a cache. Writers soon give up on their reads, and so keep writing while one is rebuilt."""
 
-    def __init__(self, direct: Endpoint, proxied: Endpoint, checker: Checker, random: Random) -> None:
-        self._checker = checker
+    def __init__(
+        self, direct: Endpoint, proxied: Endpoint, checker: Checker, random: Random, reads_per_write: int
+    ) -> None:
+        self._checker, self._reads_per_write = checker, reads_per_write
         self._turn = threading.Condition()  # Guards the next three.
         self._busy = 0
         self._is_paused = self._is_over = False
@@ -109,7 +111,9 @@ class Clients:
         with suppress(Unreachable), writing.connection() as connection:
             transact(connection, random, self._checker)
         with suppress(psycopg.errors.QueryCanceled):
-            self._read(reading, random)
+            for _ in range(self._reads_per_write):
+                if not self._is_paused:
+                    self._read(reading, random)
 
     def _read(self, session: Session, random: Random) -> None:
         (read,) = random.choices(READS, _WEIGHTS)

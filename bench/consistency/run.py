@@ -19,14 +19,14 @@ _SOME_COMMITS = 10
 _SHOWN_FINDINGS = 5
 
 
-def run(seed: int, slot: str, reads: int, rounds: int, log: Callable[[str], None]) -> Score:
+def run(seed: int, slot: str, reads: int, rounds: int, log: Callable[[str], None], reads_per_write: int) -> Score:
     """Inject each fault `rounds` times. At least `reads` are checked between faults, and more during them."""
     random = Random(seed)
     faults = [fault for _ in range(rounds) for fault in random.sample(FAULTS, len(FAULTS))]
     stretch = -(-reads // (len(faults) + 1))
 
     with ExitStack() as stack:
-        rig = Rig(stack, slot, random)
+        rig = Rig(stack, slot, random, reads_per_write)
         score = rig.score
         try:
             with ExitStack() as clients:
