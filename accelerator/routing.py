@@ -24,6 +24,7 @@ _FIXED_SECONDS = 0.001  # The engine query and the finishing query, with no rows
 _ENGINE_ROW_SECONDS = 1e-9
 _PARTIAL_ROW_SECONDS = 2e-6
 _MARGIN = 1.1  # Near a tie the cache keeps the load off PostgreSQL.
+_QUICK_SECONDS = 0.025
 _LIFETIME_SECONDS = 60
 _ALIKE = 4  # Within this factor.
 _AGREEING_ESTIMATES, _MOST_CONSTANTS = 3, 64
@@ -42,6 +43,10 @@ class Timing:
     @property
     def seconds(self) -> float | None:
         return median_low(self._times) if time.monotonic() < self._expires else None
+
+    @property
+    def is_settled(self) -> bool:
+        return len(self._times) == self._times.maxlen
 
     def add(self, seconds: float) -> None:
         if self.seconds is None:
@@ -71,6 +76,9 @@ class Record:
 
     @property
     def prefers_postgres(self) -> bool:
+        seconds = self.in_postgres.seconds
+        if seconds and seconds < _QUICK_SECONDS and not (self.in_cache.seconds or self.in_postgres.is_settled):
+            return True  # There is little to gain, so a trial waits until the statement is seen to recur.
         return (self.in_cache.seconds or self.least_in_cache) > self.postgres_seconds * _MARGIN
 
     def check_worth_it(self) -> None:

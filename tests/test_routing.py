@@ -79,6 +79,15 @@ def test_each_way_is_tried_when_it_might_win_and_the_faster_is_kept():
         record.check_worth_it()
 
 
+def test_a_quick_statement_is_tried_on_a_cache_only_once_it_recurs():
+    record, preferences = Record(), []
+    record.estimate.add(0.0001)
+    for _ in range(3):
+        record.in_postgres.add(0.01)
+        preferences.append(record.prefers_postgres)
+    assert preferences == [True, True, False]
+
+
 def test_constants_share_their_times_only_where_their_estimates_agree():
     history = History()
     days = {history.estimated(day, 0.002) for day in range(3)}
