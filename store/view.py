@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from rewriter.rollups import rolled_up
 from rewriter.scalars import EngineQuery
@@ -12,7 +12,7 @@ from store.copy import Copy
 from store.engine import Columns, Engine, EngineError, Job, Rows
 from store.snapshot import Snapshot
 from store.upkeep.delta import Delta, Unmerged
-from store.upkeep.fold import Fold, is_indifferent
+from store.upkeep.fold import Fold
 
 _MAX_DISTINCT_VALUES = 50_000
 
@@ -64,7 +64,7 @@ class View:
         if self.delta is None:
             return None
         try:
-            added, removed = await self.delta.rows(self.snapshot, partial(is_indifferent, layout, query))
+            added, removed = await self.delta.rows(self.snapshot)
             if query.tables & layout.tables != {layout.table} and await self.delta.moves_dimensions(self.snapshot):
                 raise Unmerged
         except Unmerged:

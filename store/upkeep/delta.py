@@ -8,7 +8,6 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rewriter.tree import Ref
 from store.copy import Copy
@@ -25,7 +24,6 @@ MAX_CHANGES = 8_000
 _MAX_BYTES = 4 << 20
 _MAX_WIDE_ROWS = 30_000
 _MAX_REACHED_ROWS = 1_000  # By one transaction's dimension rows. The merge would have to find them all again.
-_MAX_SKIPPED = 100
 _ROWS_PER_TURN = 250
 
 Parts = tuple[Row | None, ...]  # For each role, its row if it matched.
@@ -33,15 +31,6 @@ Parts = tuple[Row | None, ...]  # For each role, its row if it matched.
 
 class Unmerged(Exception):
     """The query cannot be answered until the changes have been merged."""
-
-
-class Skipped(NamedTuple):
-    """An update of a dimension row that reaches too many facts to join again. It changes no join."""
-
-    xid: int
-    role: int
-    old: Row
-    new: Row
 
 
 @dataclass(slots=True)
@@ -69,7 +58,6 @@ class Delta:
         self.copy, self.backlog = copy, backlog
         self.taken = 0  # Of the backlog.
         self.is_stuck = False  # It will take no more.
-        self.skipped: list[Skipped] = []
         self.behind_since: float | None = None  # When the oldest transaction that it has not taken arrived.
         self.tables = {oid: Patched(copy, mirror, index) for oid, mirror in copy.layout.mirrors.items()}
         self._decoder, self._allowance, self._on_due = decoder, allowance, on_due
@@ -109,21 +97,14 @@ class Delta:
             await self._progress.wait()
         return end
 
-    async def rows(
-        self, snapshot: Snapshot, is_indifferent: Callable[[Skipped], bool] = lambda _: False
-    ) -> tuple[list[Parts], list[Parts]]:
-        """The rows that this snapshot has and the copy lacks, and the reverse. Raises Unmerged.
-
-        If the caller is indifferent to a skipped update, any row, stored or returned, may have either side of it.
-        """
+    async def rows(self, snapshot: Snapshot) -> tuple[list[Parts], list[Parts]]:
+        """The rows that this snapshot has and the copy lacks, and the reverse. Raises Unmerged."""
         backlog, end = self.backlog, await self.reach(snapshot)
         seen = {each.xid for each in backlog[:end] if each.xid < snapshot.xmax} - snapshot.running
         if len(seen) < end:  # Commits can become visible out of order. Only those of facts alone commute.
             first = next(at for at, each in enumerate(backlog) if each.xid not in seen)
             if any(each.xid in self._moves_dimensions for each in backlog[first:end]):
                 raise Unmerged
-        if not all(is_indifferent(each) for each in self.skipped if each.xid in seen):
-            raise Unmerged
         added = [each.parts for each in self._versions if each.made_by in seen and each.ended_by not in seen]
         return added, [each.parts for each in self._versions if each.made_by is None and each.ended_by in seen]
 
@@ -210,23 +191,9 @@ class Delta:
             if pairs := changes.get(self._shape.roles[role].table.oid, {}).values():
                 self._moves_dimensions.add(xid)
                 if may_reach_old_facts(layout, role, only_new=not any(old for old, _ in pairs)):
-                    try:
-                        reached = await self._facts_reaching(role, [row for pair in pairs for row in pair if row])
-                    except Unindexed:
-                        self._skip(xid, role, pairs)
-                    else:
-                        before |= {fact.key_of(row): row for row in reached}
+                    reached = await self._facts_reaching(role, [row for pair in pairs for row in pair if row])
+                    before |= {fact.key_of(row): row for row in reached}
         return before
-
-    def _skip(self, xid: int, role: int, pairs: Iterable[tuple[Row | None, Row | None]]) -> None:
-        """Until the merge, only queries that cannot tell the old rows from the new are answered."""
-        linked = (column for each in self._shape.roles for pair in each.link for column in pair)
-        positions = [self._by_role[role].position(column.name) for column in linked if column.relation == role]
-        for old, new in pairs:
-            if not (old and new) or any(old[at] != new[at] for at in positions) or len(self.skipped) >= _MAX_SKIPPED:
-                raise Unmerged
-            self.skipped.append(Skipped(xid, role, old, new))
-        self._on_due()
 
     def _old_and_new(self, batch: Images) -> Pairs:
         table, pairs = self.tables[batch.mirror.table.oid], {}

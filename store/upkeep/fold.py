@@ -11,13 +11,13 @@ from functools import lru_cache
 
 import pyarrow
 
-from rewriter.scalars import EngineQuery, Stored, columns_of
+from rewriter.scalars import EngineQuery, Stored
 from store.dialect import from_text, key_sql
 from store.dictionary import Coded
 from store.engine import Rows
 from store.layout import Layout, Part
 from store.mirror import same_row, select_list
-from store.upkeep.delta import Parts, Skipped, Unmerged
+from store.upkeep.delta import Parts, Unmerged
 from store.upkeep.interpreter import Misfit, Program
 
 
@@ -84,23 +84,6 @@ class Fold:
         kept = select_list({"#": "TRUE"} | {column.name: key_sql(column) for column in columns})
         both = f"(SELECT {kept} FROM {stored.sql} UNION ALL SELECT {select_list(converted)} FROM {batch})"
         return Rows(both, {**stored.inputs, batch: pyarrow.table(texts)})
-
-
-def is_indifferent(layout: Layout, query: EngineQuery, update: Skipped) -> bool:
-    """Whether the query reads none of the values that changed, or its filter rejects the row before and after."""
-    if not query.is_additive or query.table != layout.table:
-        return False
-    names, outputs = layout.mirror(update.role).stored, layout.outputs
-    changed = {name for name, old, new in zip(names, update.old, update.new, strict=True) if old != new}
-    read = (outputs[part.name] for part in query.scalars() if isinstance(part, Stored))
-    if not any(each.role == update.role and each.column in changed for each in read):
-        return True
-    own = tuple(term for term in query.filter if all(outputs[c.name].role == update.role for c in columns_of(term)))
-    rows: list[Parts] = [(*[None] * update.role, row) for row in (update.old, update.new)]
-    try:
-        return not _program(layout, EngineQuery(query.table, (), own)).passing(rows)
-    except Misfit:
-        return False
 
 
 @lru_cache(256)

@@ -106,7 +106,7 @@ class Follower:
 
         If the delta was stuck, the merge under way may be enough: the next delta can take what came after it.
         """
-        was_stuck = self._delta.is_stuck or bool(self._delta.skipped)
+        was_stuck = self._delta.is_stuck
         while self._lacks(snapshot):
             await self._await_merge()
             if was_stuck and not self._is_flooded:

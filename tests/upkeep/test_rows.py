@@ -1,8 +1,5 @@
 """Each kind of change, checked before the merge and after it."""
 
-from functools import partial
-from itertools import cycle
-
 import pytest
 
 from tests.support.waiting import wait_until
@@ -107,27 +104,6 @@ def test_a_change_that_reaches_many_facts_is_merged_rather_than_folded_in(db):
         db.direct.must(write)
         db.direct.must("UPDATE sale SET amount = amount + 1 WHERE sale_id IN (101, 1000)")
         db.check(QUERIES[1])
-
-
-def test_a_change_that_reaches_many_facts_holds_up_only_the_queries_that_can_tell(db):
-    follow(db, f"{SNOWFLAKE} INSERT INTO sale SELECT i, 1, i FROM generate_series(1000, 3000) i", "FOR TABLE sale")
-    total = "SELECT count(*), sum(amount) FROM sale JOIN city USING (city_id) WHERE {}".format
-    names = cycle(("Bonn", "Oslo"))
-
-    def rename():
-        db.direct.must(f"""UPDATE sale SET amount = amount + 1 WHERE sale_id IN (100, 1000);
-            UPDATE city SET city = '{next(names)}' WHERE city_id = 1""")
-
-    def is_folded_in(query):  # The merge may win any one race.
-        rename()
-        return "folded in" in dict(db.proxied.must(f"EXPLAIN CACHE {query}").text)
-
-    for query in map(total, ("region_id = 1", "city = 'Lima'")):
-        wait_until(partial(is_folded_in, query))
-    for condition in ("region_id = 1", "city = 'Lima'", "city = 'Bonn'", "city = 'Oslo' OR amount < 0", "city > 'C'"):
-        for _ in range(2):
-            rename()
-            db.check(total(condition))
 
 
 def test_rows_enter_and_leave_a_filtered_cache(db):
