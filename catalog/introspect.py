@@ -88,6 +88,7 @@ ORDER BY conkey, conname
 
 # An extension's routine for its own base type cannot be chosen for values that the rewriter interprets.
 # One that takes a domain can, and would be lost when the domain's values travel as their base type.
+# PostgreSQL 14 marks `timezone` of a timetz volatile; later releases have corrected that to stable.
 _ROUTINES = f"""
 WITH named(name, procedure, is_operator, user_defined) AS (
     SELECT proname, p.oid, false, p.oid >= {FIRST_USER_OID}
@@ -108,11 +109,24 @@ WITH named(name, procedure, is_operator, user_defined) AS (
            EXISTS (SELECT FROM pg_type t WHERE t.oid = ANY(proargtypes::oid[]) AND typtype = 'd') AS for_domain
     FROM named JOIN pg_proc p ON p.oid = procedure
 )
-SELECT name, bool_or(aggregate), bool_or(provolatile = 'v'), bool_or(proretset), bool_or(user_defined),
+SELECT name, bool_or(aggregate), bool_or(provolatile = 'v' AND (user_defined OR name <> 'timezone')),
+       bool_or(proretset), bool_or(user_defined),
        bool_or(user_defined AND (for_domain OR is_operator AND NOT proisstrict
                                  OR (aggregate OR is_operator) AND NOT for_own_type)),
        bool_or(user_defined AND provolatile <> 'i')
 FROM described GROUP BY name ORDER BY name
+"""
+
+_VIEWS_ABOVE = """
+WITH RECURSIVE above(root, oid) AS (
+    SELECT oid, oid FROM unnest($1::oid[]) AS oid
+    UNION
+    SELECT root, ev_class FROM above
+    JOIN pg_depend ON refclassid = 'pg_class'::regclass AND refobjid = above.oid
+        AND classid = 'pg_rewrite'::regclass
+    JOIN pg_rewrite r ON r.oid = objid
+)
+SELECT root, array_agg(relname ORDER BY relname) FROM above JOIN pg_class USING (oid) WHERE relkind = 'v' GROUP BY 1
 """
 
 _XML, _ACLITEM = 142, 1033
@@ -166,6 +180,11 @@ async def read_routines(
     connection: Connection, schemas: Names, functions: Names, operators: Names = (), cast_types: Names = ()
 ) -> list[Routine]:
     return [Routine(*row) for row in await connection.fetch(_ROUTINES, functions, operators, schemas, cast_types)]
+
+
+async def read_view_names(connection: Connection, tables: Iterable[int]) -> dict[int, list[str]]:
+    """For each table that has any, the views that read it."""
+    return {table: names for table, names in await connection.fetch(_VIEWS_ABOVE, list(tables))}  # noqa: C416
 
 
 async def _read_types(connection: Connection, oids: set[int]) -> dict[int, asyncpg.Record]:

@@ -1,9 +1,7 @@
 """Views, as the session that reads them sees them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from catalog.introspect import Connection
 from catalog.sql import with_builtin_operators
 from catalog.tables import Table
 
@@ -34,17 +32,6 @@ SELECT pg_catalog.json_build_array(
 FROM reached, LATERAL (SELECT * FROM pg_catalog.pg_class WHERE oid = reached.oid OFFSET 0) AS c
 """)
 
-_ABOVE = f"""
-WITH RECURSIVE above(root, oid) AS (
-    SELECT oid, oid FROM unnest($1::oid[]) AS oid
-    UNION
-    SELECT root, ev_class FROM above
-    JOIN pg_depend ON refclassid = {_CLASS} AND refobjid = above.oid AND classid = {_REWRITE}
-    JOIN pg_rewrite r ON r.oid = objid
-)
-SELECT root, array_agg(relname ORDER BY relname) FROM above JOIN pg_class USING (oid) WHERE relkind = 'v' GROUP BY 1
-"""
-
 
 @dataclass(frozen=True, slots=True)
 class Reached:
@@ -62,8 +49,3 @@ class Reached:
     @property
     def table(self) -> Table:
         return Table(self.oid, self.schema, self.name, ())
-
-
-async def read_view_names(connection: Connection, tables: Iterable[int]) -> dict[int, list[str]]:
-    """For each table that has any, the views that read it."""
-    return {table: names for table, names in await connection.fetch(_ABOVE, list(tables))}  # noqa: C416

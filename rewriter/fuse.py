@@ -205,7 +205,8 @@ def _column(source: Input, output: Expr) -> Scalar | None:
 
 
 def _either(a: Form, b: Form) -> Form | None:
-    is_alike = (a.type.oid, a.type.collation, a.as_text, a.scale) == (b.type.oid, b.type.collation, b.as_text, b.scale)
+    x, y = ((f.type.oid, f.type.collation and f.type.collation.name, f.as_text, f.scale) for f in (a, b))
+    is_alike = x == y
     if not is_alike or a.shown_scale or b.shown_scale or a.type.length != b.type.length:
         return None
     return replace(a, bound=max(a.bound, b.bound), years=years_of([a, b]))

@@ -7,10 +7,9 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 import asyncpg
 
-from catalog.introspect import Connection, Names, read_routines, read_tables
+from catalog.introspect import Connection, Names, read_routines, read_tables, read_view_names
 from catalog.routines import Routine
 from catalog.tables import Table
-from catalog.views import read_view_names
 from pgwire.errors import PgError, SqlState
 
 _OLDEST_SERVER = 14

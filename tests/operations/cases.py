@@ -219,8 +219,8 @@ CASES = {
     TOP_WITH_TIES: [
         Statement("SELECT n, gappy FROM many ORDER BY gappy FETCH FIRST 4 ROWS WITH TIES"),
         Statement("SELECT k, count(few) FROM many GROUP BY 1 ORDER BY 2 FETCH FIRST 1 ROW WITH TIES"),
-        ordered("SELECT n, word FROM many ORDER BY few DESC, word, n LIMIT 5 OFFSET 3"),
-        ordered("SELECT word, count(gappy) FROM many GROUP BY 1, k ORDER BY 2 DESC, 1, k LIMIT 5"),
+        ordered("SELECT n, word FROM many ORDER BY few DESC, upper(word), n LIMIT 5 OFFSET 3"),
+        ordered("SELECT word, count(gappy) FROM many GROUP BY 1, k ORDER BY 2 DESC, upper(word), 1, k LIMIT 5"),
     ],
     UNION_ALL: [
         Statement(
