@@ -89,7 +89,7 @@ class Clients:
         self._sessions.append(Session(endpoint, settings))
         return self._sessions[-1]
 
-    def _repeat(self, step: Callable[[Random], None], random: Random) -> None:
+    def _repeat(self, step: Callable[[Random], object], random: Random) -> None:
         while True:
             with self._turn:
                 self._turn.wait_for(lambda: self._is_over or not self._is_paused)
@@ -112,15 +112,17 @@ class Clients:
             transact(connection, random, self._checker)
         with suppress(psycopg.errors.QueryCanceled):
             for _ in range(self._reads_per_write):
-                if not self._is_paused:
-                    self._read(reading, random)
+                if self._is_paused or not self._read(reading, random):
+                    break
 
-    def _read(self, session: Session, random: Random) -> None:
+    def _read(self, session: Session, random: Random) -> bool:
+        """False during an outage."""
         (read,) = random.choices(READS, _WEIGHTS)
         with suppress(Unreachable):
             _, route = checked_read(session, read, self._checker)
             if is_cached(route) or read.needs_quiet:
                 self._pauses.pop(session, None)
-                return
+                return True
         self._pauses[session] = min(2 * self._pauses.get(session, POLL_SECONDS / 2), _MOST_PAUSE_SECONDS)
         time.sleep(self._pauses[session])  # Or an outage would spend the run's reads on checking PostgreSQL.
+        return False
