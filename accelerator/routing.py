@@ -25,7 +25,7 @@ _ENGINE_ROW_SECONDS = 1e-9
 _PARTIAL_ROW_SECONDS = 2e-6
 _MARGIN = 1.1  # Near a tie the cache keeps the load off PostgreSQL.
 _QUICK_SECONDS = 0.025
-_LIFETIME_SECONDS = 60
+_LIFETIME_SECONDS, _MOST_LIFETIME_SECONDS = 60, 900
 _ALIKE = 4  # Within this factor.
 _AGREEING_ESTIMATES, _MOST_CONSTANTS = 3, 64
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2
@@ -53,7 +53,7 @@ class Timing:
             self._times.clear()
         self._times.append(seconds)
         # Timing a slow way again costs a user that long, so it is put off for longer.
-        self._expires = time.monotonic() + max(_LIFETIME_SECONDS, 1_000 * seconds)
+        self._expires = time.monotonic() + min(max(_LIFETIME_SECONDS, 1_000 * seconds), _MOST_LIFETIME_SECONDS)
 
 
 @dataclass(slots=True, eq=False)
