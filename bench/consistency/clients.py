@@ -49,7 +49,7 @@ class Clients:
         self._sessions: list[Session] = []
         self._pauses: dict[Session, float] = {}
 
-        steps = [
+        steps: list[Callable[[Random], object]] = [
             partial(self._write_then_read, self._session(endpoint, {}), self._session(proxied, _IMPATIENT))
             for endpoint in (direct, proxied) * _WRITERS_PER_ENDPOINT
         ]
