@@ -10,10 +10,12 @@ from functools import partial
 from accelerator import routing
 from accelerator.detour import ClientConnection, Detour
 from accelerator.execution import Execution
+from accelerator.finish import Finish
 from accelerator.head_start import HeadStart
 from accelerator.misses import Miss, Misses
 from accelerator.planner import Parsed, Planner
-from accelerator.probe import Mode, Request, is_forced, probe
+from accelerator.probe import Mode, Probe, Request, is_forced, probe
+from accelerator.statement_forms import Cursor
 from pgwire.errors import PgError
 from rewriter.lookups import lookup_sql
 from rewriter.plan import Plan, Reduction
@@ -40,10 +42,25 @@ _SETBACK_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
+class OpenPortal:
+    """A portal or a cursor that holds the finishing query, with the RowDescription of each."""
+
+    name: bytes
+    finish: bytes
+    original: bytes
+    is_held: bool  # It outlives its transaction.
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
     route: str
-    description: bytes  # The original's RowDescription.
-    rows: bytes  # DataRows, then CommandComplete or PortalSuspended.
+    description: bytes  # The original's RowDescription, if it has one.
+    rows: bytes
+    completion: bytes  # CommandComplete or PortalSuspended, if it was executed.
+    portal: OpenPortal | None
+    leaves_nothing: bool  # No later statement would notice if its transaction ended.
+    role: str
+    shape: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +69,7 @@ class PassThrough:
 
     reason: Reason
     on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
+    has_probed: bool = False  # Then the server has not had a Sync.
 
 
 def postgres_route(reason: Reason) -> str:
@@ -84,26 +102,26 @@ class Accelerator:
             miss = Miss(parsed.shape.text, refusal.reason, detail, refusal.hint)
 
         def on_answered(seconds: float) -> None:
-            history.timed_in_postgres(constants, seconds)
+            if request.runs_at_once:
+                history.timed_in_postgres(constants, seconds)
             self.misses.add(miss, wasted + seconds)
 
-        return PassThrough(miss.reason, on_answered)
+        return PassThrough(miss.reason, on_answered, has_probed=True)
 
     async def _from_cache(self, client: ClientConnection, request: Request, parsed: Parsed) -> Answer:
         with HeadStart(self.store.engine, parsed.guess) as head_start:
             async with _detour(client) as detour:
                 execution, reduced = await self._reduce(detour, request, parsed, head_start, explaining=False)
-                rows = await execution.finish([column for _, columns in reduced for column in columns])
+                finish = await execution.finish([column for _, columns in reduced for column in columns])
         detour.raise_if_interrupted()
         execution.record.in_cache.add(time.monotonic() - execution.started)
         plan = execution.planned.plan
         for wide in plan.caches:
             self.store.count_hit(wide.name)
-        return Answer(_cache_route(plan), execution.probe.description.data, rows.data)
+        return _answer(_cache_route(plan), request, execution.probe, finish, parsed.shape.text)
 
     async def explain(self, client: ClientConnection, sql: bytes) -> list[tuple[str, str]]:
         """Everything but the finish is really done, so this says what would happen, to one who may run it."""
-        await self.store.read_view_names()
         try:
             parsed = await self._planner.parse(sql)
             with HeadStart(self.store.engine, parsed.guess) as head_start:
@@ -142,6 +160,8 @@ class Accelerator:
             parsed.constants(request), routing.estimated_seconds(session.postgres_plan)
         )
         forced = session.mode is Mode.FORCE
+        if explaining:
+            await store.read_view_names()
         if not (caches := store.mentioned_in(request.sql)):
             raise Refusal(
                 Reason.NO_CACHE,
@@ -152,9 +172,8 @@ class Accelerator:
             record.check_worth_it()
         waits = forced or explaining
         patience = routing.FORCED_PATIENCE_SECONDS if waits else record.patience
-        demand = Demand(
-            Snapshot(session.snapshot, store.upstream.epoch), started, session.max_staleness, patience, waits
-        )
+        snapshot = Snapshot(session.snapshot, store.upstream.epoch)
+        demand = Demand(snapshot, started, session.max_staleness, patience, waits, session.is_repeatable)
 
         for attempts_left in reversed(range(_ATTEMPTS)):
             async with detour.interruptible():
@@ -200,13 +219,29 @@ async def _detour(client: ClientConnection) -> AsyncIterator[Detour]:
         raise
     except Refusal as refusal:
         if refusal.reason is Reason.ENGINE_ERROR:
-            log.warning("engine query failed: %s", refusal.__cause__)
+            log.warning("engine query failed: %s", refusal.__cause__, extra={"literals": _root_cause(refusal)})
         await detour.abandon()
         raise
     except Exception as error:
         log.exception("could not accelerate a statement")
         await detour.abandon()
         raise Refusal(Reason.ERROR, "pgwide failed.", "The proxy's log says why.") from error
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
+
+
+def _answer(route: str, request: Request, session: Probe, finish: Finish, shape: str) -> Answer:
+    wrapping, original, pieces = request.wrapping, session.description.data, finish.result.pieces
+    portal, own = None, finish.description.pieces[-1].data
+    if isinstance(wrapping, Cursor):
+        portal = OpenPortal(wrapping.name, own, original, wrapping.is_held)
+    elif request.prepared_as is not None and not wrapping:
+        portal = OpenPortal(request.bind.portal, own, original, is_held=False)
+    rows, completion = (b"".join(piece.data for piece in part) for part in (pieces[:-1], pieces[-1:]))
+    leaves_nothing = request.runs_at_once and not finish.result.suspended and not session.is_repeatable
+    return Answer(route, b"" if wrapping else original, rows, completion, portal, leaves_nothing, session.role, shape)
 
 
 def _steps(reduction: Reduction, fetch: Fetch, plan: Plan, parameters: int) -> Iterator[tuple[str, str]]:

@@ -6,25 +6,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from accelerator.detour import Detour
+from accelerator.finish import Finish, queue_finish
 from accelerator.head_start import HeadStart
 from accelerator.planner import Planned
 from accelerator.probe import Probe, Request
 from accelerator.routing import Record, too_many_rows
 from accelerator.session_facts import whole_numbers
-from pgwire.batch import OURS, Reply
-from pgwire.frontend import PORTAL, STATEMENT, TEXT, Bind, Execute, Parse, close, describe, each_format
+from accelerator.statement_forms import Cursor
+from pgwire.batch import OURS
+from pgwire.frontend import PORTAL, TEXT, Bind, Parse, close, each_format
 from pgwire.values import array_literal
 from rewriter.lookups import answer, answered, lookup_sql
 from rewriter.plan import Reduction
 from rewriter.refusal import Reason, Refusal
 from rewriter.scalars import EngineQuery, Scalar
-from store.engine import Columns, EngineError, ResultTooLarge
+from store.engine import Columns, EngineBusy, EngineError, ResultTooLarge
 from store.freshness import Views
-from store.snapshot import SNAPSHOT_SQL, Snapshot
+from store.snapshot import Snapshot
 from store.store import Store
 from store.view import Fetch
 
-MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to be good.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
 
 
@@ -44,6 +45,7 @@ class Execution:
     async def reduce(self, head_start: HeadStart) -> list[tuple[Fetch, Columns]]:
         """Raises Unmerged or Overtaken if it may succeed on a later view."""
         self._check_one_snapshot()
+        self._check_cursor()
         if self.planned.exceeds_rows >= self.max_rows:
             raise too_many_rows(self.max_rows)
         results, allowance = [], self.max_rows
@@ -65,35 +67,39 @@ class Execution:
             if not any(reduction.lookups for reduction in self.planned.plan.reductions):
                 self.planned.exceeds_rows = self.max_rows
             raise too_many_rows(self.max_rows) from error
+        except EngineBusy as error:
+            raise Refusal(Reason.ENGINE_BUSY, "Too many statements are waiting for the engine.") from error
         except EngineError as error:  # Its text could quote a value that the client may not read.
             raise Refusal(Reason.ENGINE_ERROR, "The engine failed.", "The proxy's log says why.") from error
         return results
 
-    async def finish(self, columns: Columns) -> Reply:
-        """Run the finishing query in the client's own portal, where a further Execute will find it."""
+    async def finish(self, columns: Columns) -> Finish:
         small = sum(map(len, columns)) <= _CELLS_ON_THE_LOOP
-        bind = self._with_arrays(columns) if small else await asyncio.to_thread(self._with_arrays, columns)
-        portal, asked_rows = self.request.bind.portal, self.request.max_rows
-        client_limits = 0 < asked_rows <= MAX_RESULT_ROWS
-        batch = self.detour.next_batch
-        batch.add(Bind(portal, OURS, bind.formats, bind.values, self.request.bind.result_formats).encode())
-        batch.add(close(STATEMENT, OURS))  # A portal outlives its statement.
-        description = batch.add(describe(PORTAL, portal))
-        # The portal took its snapshot at Bind: no earlier than the cache's, and no later than this one.
-        later = batch.run(f"SELECT {SNAPSHOT_SQL}".encode()) if self.planned.reads_postgres else None
-        rows = batch.add(Execute(portal, asked_rows if client_limits else MAX_RESULT_ROWS).encode())
+        values = self._with_arrays(columns) if small else await asyncio.to_thread(self._with_arrays, columns)
+        request, sql, types = self.request, self.planned.plan.finish.encode(), self.probe.parameter_types
+        finish = queue_finish(
+            self.detour.next_batch, request, sql, types, values, reads_postgres=self.planned.reads_postgres
+        )
         try:
             await self.detour.send(last=True)
-            if later and not await self._is_current_at((later.rows[0][0] or b"").decode()):
+            if finish.later and not await self._is_current_at((finish.later.rows[0][0] or b"").decode()):
                 raise Refusal(Reason.VALIDATING, "Something committed while the statement was being answered.")
-            if [each.type_oid for each in description.fields] != [each.type_oid for each in self.probe.fields]:
-                raise Refusal(Reason.UNSUPPORTED_SQL, "The finishing query's columns are of other types.")
-            if rows.overflowed or (rows.suspended and not client_limits):
+            for own, original in zip(finish.description.fields, self.probe.fields, strict=True):
+                if own.type_oid != original.type_oid or (request.wrapping and own.name != original.name):
+                    raise Refusal(Reason.UNSUPPORTED_SQL, "The finishing query's columns are not the original's.")
+            if finish.result.overflowed or (finish.trial and (finish.trial.overflowed or finish.trial.suspended)):
                 raise Refusal(Reason.TOO_MANY_ROWS, "The result is too large to hold.")
         except Refusal:
-            self.detour.next_batch.add(close(PORTAL, portal))
+            self.detour.next_batch.add(close(PORTAL, request.bind.portal))
+            if isinstance(request.wrapping, Cursor):
+                self.detour.next_batch.add(close(PORTAL, request.wrapping.name))
             raise
-        return rows
+        return finish
+
+    def _check_cursor(self) -> None:
+        """UPDATE ... WHERE CURRENT OF needs a cursor that really scans its table."""
+        if isinstance(self.request.wrapping, Cursor) and self.planned.may_be_updatable:
+            raise Refusal(Reason.UNSUPPORTED_SQL, "A cursor that could be updated is not supported.", "Add ORDER BY.")
 
     def _check_one_snapshot(self) -> None:
         """A stale cache shows an earlier state, never a mixture of two."""

@@ -5,12 +5,13 @@ is used only if the probe passes and the plan then asks for exactly that query, 
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from rewriter.scalars import EngineQuery
 from store.copy import Copy
-from store.engine import Engine
+from store.engine import Engine, EngineBusy
 from store.view import Fetch, View, fetch, start
 
 _Request = tuple[EngineQuery, int]  # With its row limit.
@@ -30,7 +31,8 @@ class HeadStart:
         self._copy = guess.latest() if guess.repeated else None
         self._fetch = None
         if guess.request and self._copy and guess.request[0].tables <= self._copy.layout.tables:
-            self._fetch = start(engine, self._copy, *guess.request)
+            with suppress(EngineBusy):
+                self._fetch = start(engine, self._copy, *guess.request)
 
     def __enter__(self) -> Self:
         return self

@@ -27,7 +27,7 @@ from rewriter.refusal import Reason, Refusal, unsupported
 from rewriter.render import render
 from rewriter.routines import check_routines
 from rewriter.simplify import simplify
-from rewriter.tree import Call, Cast, Expr, Parameter, walk
+from rewriter.tree import Call, Cast, Expr, Parameter, is_plain, walk
 from rewriter.variants import Outline, replanned, slots_in, with_literals
 from rewriter.views import by_name
 from store.freshness import Views
@@ -71,6 +71,12 @@ class Planned:
     @property
     def reads_postgres(self) -> bool:
         return self.calls_readers or bool(self.plan.joined_back)
+
+    @property
+    def may_be_updatable(self) -> bool:
+        query = self.basis[0].bound.query
+        reads_rows = not all(each.query.measures for each in self.plan.reductions)
+        return reads_rows and is_plain(query) and not query.tail.order_by
 
 
 @dataclass(eq=False)
@@ -179,6 +185,8 @@ class Planner:
     ) -> tuple[_Analysed, tuple[Routine, ...]]:
         uncached = {oid for oid in probe.oids.values() if not any(oid in wide.catalog for wide in views.by_table)}
         reached = await read_views(detour, probe, uncached) if uncached else ()
+        if reached and not views.has_current_catalog:  # The session would be shown them as they were.
+            raise Refusal(Reason.ISOLATION_LEVEL, "A view may have changed since the transaction's snapshot.")
         relations = by_name(probe.oids, reached)
         oids = probe.oids | {name: each.oid for name, each in relations.items()}
         definitions = {

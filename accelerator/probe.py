@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from accelerator.detour import Detour
+from accelerator.statement_forms import CopyOut, Cursor
 from catalog.durations import parse_duration
 from pgwire.backend import Field
 from pgwire.batch import OURS, Reply
@@ -66,7 +67,13 @@ class Request:
     bind: Bind = NO_VALUES
     types: tuple[int, ...] = ()
     prepared_as: bytes | None = None
-    max_rows: int = 0
+    max_rows: int | None = 0  # None if it is only bound: the client will execute it later.
+    wrapping: Cursor | CopyOut | None = None  # What `sql` was taken out of.
+    offset: int = 0  # The characters before `sql` in the client's text.
+
+    @property
+    def runs_at_once(self) -> bool:
+        return self.max_rows is not None and not isinstance(self.wrapping, Cursor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +81,7 @@ class Probe:
     mode: Mode
     max_staleness: float
     snapshot: str
+    role: str
     schemas: tuple[str, ...]
     oids: dict[str, int]  # By the name in the statement. A CTE's name may be missing.
     description: Reply  # The original's RowDescription.
@@ -84,6 +92,11 @@ class Probe:
     @property
     def fields(self) -> list[Field]:
         return self.description.fields
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the snapshot is the transaction's, and so may be older than the statement."""
+        return self.settings["transaction_isolation"] == "repeatable read"
 
 
 def read_mode(setting: str) -> tuple[Mode, PgError | None]:
@@ -134,7 +147,7 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
     settings_reply = batch.run(_SETTINGS_SQL)
     batch.add(Parse(OURS, request.sql, request.types).encode())
     own = batch.add(describe(STATEMENT, OURS))
-    batch.add(Bind(OURS, OURS, bind.formats, bind.values, bind.result_formats).encode())
+    batch.add(Bind(OURS, OURS, bind.formats, bind.values, () if request.wrapping else bind.result_formats).encode())
     description = batch.add(describe(PORTAL, OURS))
     batch.add(close(PORTAL, OURS))
     batch.add(close(STATEMENT, OURS))
@@ -154,7 +167,7 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
             detour.next_batch.run(_RESTORE_SQL, bind=Bind(values=values[-len(_CHEAP_PLANNING) :]))
 
     settings = {name: (value or b"").decode(errors="replace") for name, value in zip(_SETTINGS, values, strict=True)}
-    snapshot, wrote, schemas, replaced, *relations = (value or b"" for value in facts_reply.rows[0])
+    snapshot, role, wrote, schemas, replaced, *relations = (value or b"" for value in facts_reply.rows[0])
     detour.limit_time(settings["statement_timeout"])
     mode = _chosen_mode(detour, settings["pgwide.mode"])
     max_staleness, complaint = read_staleness(settings["pgwide.max_staleness"])
@@ -163,7 +176,10 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
     _check_settings(settings, lc_monetary)
     if any(wrote):
         raise Refusal(Reason.TRANSACTION_WROTE, "The transaction has written, and must see its own changes.")
-    if any(replaced) or (prepared and (prepared.data != own.data or statement.names_a_moment)):
+    described = slice(1 if request.wrapping else None)  # A DECLARE or a COPY has parameters, but no columns.
+    if any(replaced) or (
+        prepared and (prepared.pieces[described] != own.pieces[described] or statement.names_a_moment)
+    ):
         raise Refusal(Reason.PREPARED_STATEMENT, "The prepared statement no longer means what its text says.")
     for name, secured in zip(statement.relations, relations[1::2], strict=True):
         if any(secured):
@@ -172,6 +188,7 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
         mode,
         max_staleness,
         snapshot.decode(),
+        role.decode(errors="replace"),
         tuple(name.decode(errors="replace") for name in filter(None, decode_array(schemas)[1])),
         {
             name: decode_integer(b"\0" + oid)
@@ -192,6 +209,7 @@ def _facts_sql(relations: int, named_statement: bool) -> bytes:
     replaced = f"SELECT from_sql FROM pg_catalog.pg_prepared_statements WHERE {same_name}"
     columns = [
         SNAPSHOT_SQL,
+        "current_user",
         "pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL",
         "pg_catalog.current_schemas(true)",
         f"({replaced})" if named_statement else "false",
@@ -203,8 +221,8 @@ def _facts_sql(relations: int, named_statement: bool) -> bytes:
 
 
 def _check_settings(settings: dict[str, str], lc_monetary: str) -> None:
-    if (isolation := settings["transaction_isolation"]) not in ("read committed", "read uncommitted"):
-        raise Refusal(Reason.ISOLATION_LEVEL, f"The isolation level is {isolation}.", "Use READ COMMITTED.")
+    if settings["transaction_isolation"] == "serializable":  # PostgreSQL must see what it reads.
+        raise Refusal(Reason.ISOLATION_LEVEL, "The isolation level is serializable.", "Use REPEATABLE READ.")
     for name, value in (*_REQUIRED.items(), ("lc_monetary", lc_monetary)):
         if settings[name] != value:
             raise Refusal(Reason.SESSION_SETTING, f"{name} is {settings[name]}.", f"SET {name} = '{value}'.")

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Self
 
-from pgwire.framing import frame
+from pgwire.framing import Piece, frame
 
 
 class SqlState(StrEnum):
@@ -80,6 +80,15 @@ class PgError(Exception):
         }
         body = b"".join(code + str(text).encode() + b"\0" for code, text in fields.items() if text is not None)
         return frame(b"N" if self.severity in ("NOTICE", "WARNING") else b"E", body + b"\0")
+
+
+def with_position_moved(message: Piece, characters: int) -> bytes:
+    """An error or a notice about a part of a text, as it would be about the whole."""
+    if not message.whole:
+        return message.data
+    fields = message.body.split(b"\0")
+    moved = (b"P%d" % (int(each[1:]) + characters) if each[:1] == b"P" else each for each in fields)
+    return frame(message.tag, b"\0".join(moved))
 
 
 def notice(message: str, *, detail: str | None = None, hint: str | None = None) -> PgError:

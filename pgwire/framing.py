@@ -32,14 +32,14 @@ def frame(tag: bytes, body: bytes = b"") -> bytes:
 class Splitter:
     """Splits one direction of a connection. The pieces, joined, are exactly the bytes fed in.
 
-    Adjacent messages with the tag `bulk` come as one piece, so that a million rows cost a million
+    Adjacent messages with the same one of the `bulk` tags come as one piece, so that a million rows cost a million
     length reads and nothing more.
     """
 
     __slots__ = ("_bulk", "_held", "_owed")
 
     def __init__(self, bulk: bytes) -> None:
-        self._bulk = bulk[0]
+        self._bulk = bulk
         self._held = b""
         self._owed = 0  # Bytes still to come of a message whose first part is out.
 
@@ -62,8 +62,8 @@ class Splitter:
                     at = size
                 break
             at += 1 + length
-            if data[start] == bulk:
-                while size - at >= 5 and data[at] == bulk:
+            if (tag := data[start]) in bulk:
+                while size - at >= 5 and data[at] == tag:
                     end = at + 1 + read_length(data, at + 1)[0]
                     if not at + 5 <= end <= size:
                         break

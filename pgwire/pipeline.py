@@ -3,7 +3,8 @@
 from collections import deque
 from typing import Generic, TypeVar
 
-from pgwire.backend import IDLE, IN_TRANSACTION
+from pgwire.backend import FAILED, IDLE, IN_TRANSACTION
+from pgwire.batch import Reply
 from pgwire.framing import Piece
 
 Note = TypeVar("Note")
@@ -11,23 +12,37 @@ Note = TypeVar("Note")
 # For each request, the messages that end its reply.
 _ENDS = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"S": b"Z", b"Q": b"Z", b"F": b"Z"}
 _BEGINS = (b"BEGIN\0", b"START TRANSACTION\0")
+_READS = (b"SELECT", b"SET", b"RESET", b"SHOW", b"DECLARE", b"FETCH", b"MOVE", b"CLOSE", b"SAVEPOINT", b"RELEASE")
 
 
 class Pipeline(Generic[Note]):
     """A model of the server's side of one connection. Each request may carry a note, for its replies.
+    Those whose note is a Reply are the proxy's own.
 
     The server answers requests in order, except that after an error in the extended protocol it
     ignores everything up to the next Sync, and that it ignores Syncs during COPY FROM STDIN.
     """
 
-    __slots__ = ("_bound", "_pending", "_syncs_ignored", "executed", "lost", "portal_epoch", "skipping", "status")
+    __slots__ = (
+        "_bound",
+        "_may_have_written",
+        "_pending",
+        "_syncs_ignored",
+        "executed",
+        "executions",
+        "lost",
+        "skipping",
+        "status",
+        "transactions",
+    )
 
     def __init__(self) -> None:
         self._pending: deque[tuple[bytes, Note | None]] = deque([(b"S", None)])  # A login ends like a Sync.
-        self._bound = self.executed = False  # Since the last ReadyForQuery; BEGIN does not count as executed.
+        # By the client's own requests, since the last ReadyForQuery. BEGIN does not count as executed.
+        self._bound = self.executed = self._may_have_written = False
         self._syncs_ignored = False
         self.status = IDLE
-        self.portal_epoch = 0  # Moves whenever a portal's name may have come to mean another portal.
+        self.executions = self.transactions = 0  # Each counts those that are known to have ended.
         self.skipping = False  # The server is waiting for a Sync that has not been sent.
         self.lost = False  # The model may be wrong, for good: only relaying is safe.
 
@@ -40,6 +55,11 @@ class Pipeline(Generic[Note]):
         """Whether a Sync sent now would commit, end or revive nothing of the client's."""
         open_portal = self._bound and self.status != IN_TRANSACTION
         return self.drained and not (self.skipping or self.executed or open_portal)
+
+    @property
+    def has_only_read(self) -> bool:
+        """Since the last ReadyForQuery, and without an error. Then `status` is right, as nothing has committed."""
+        return self.drained and not (self._may_have_written or self.skipping or self.lost or self.status == FAILED)
 
     def sent(self, tag: bytes, note: Note | None = None) -> None:
         if self.lost:
@@ -60,15 +80,16 @@ class Pipeline(Generic[Note]):
             return None
         request, note = self._pending[0]
         tag = piece.tag
-        if (tag == b"Z" and piece.body == IDLE) or (tag == b"C" and piece.body.startswith(b"DECLARE")):
-            self.portal_epoch += 1
         if tag == b"Z":
             self.lost = _ENDS[request] != b"Z"
-            self.status, self._bound, self.executed = piece.body, False, False
-        elif tag == b"2":
-            self._bound = True
-        elif request == b"E":
-            self._on_execute_reply(piece)
+            self.status, self._bound, self.executed, self._may_have_written = piece.body, False, False, False
+            self.transactions += self.status == IDLE
+            self.executions += request != b"S"
+        elif not isinstance(note, Reply):
+            if tag == b"2":
+                self._bound = True
+            elif request == b"E":
+                self._on_execute_reply(piece)
         if tag in _ENDS[request]:
             self._pending.popleft()
         elif tag == b"E" and _ENDS[request] != b"Z":
@@ -86,8 +107,10 @@ class Pipeline(Generic[Note]):
                 del self._pending[1]
         elif piece.tag == b"E" and self._syncs_ignored:
             self.lost = True  # No message says whether the COPY failed before or after reading its Sync.
-        elif piece.tag in b"CIs":
+        elif piece.tag in (b"C", b"I", b"s"):
             self.executed = True
+            self.executions += 1
+            self._may_have_written |= piece.tag == b"C" and not piece.body.startswith(_READS)
 
     def _pending_execute(self) -> bool:
         return any(request == b"E" for request, _ in self._pending)

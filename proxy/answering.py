@@ -1,72 +1,83 @@
 """Giving a select to the accelerator, and its outcome to the client in the protocol that it used."""
 
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from accelerator.accelerator import Accelerator, Answer, PassThrough, postgres_route
 from accelerator.probe import Request
-from pgwire.backend import FAILED
-from pgwire.batch import Reply
+from accelerator.statement_forms import WRAPPING_WORDS, Cursor, unwrap
+from pgwire.backend import FAILED, IN_TRANSACTION
+from pgwire.batch import Batch, Reply
 from pgwire.errors import PgError
 from pgwire.framing import Piece, frame
 from pgwire.frontend import SYNC, Bind, Execute
-from proxy.relay import Relay, Watcher, timing
+from proxy.commands.syntax import first_word
+from proxy.implicit_block import ImplicitBlock
+from proxy.logs import audit
+from proxy.portals import Portals
+from proxy.relay import Relay, timing
 from proxy.statements import Prepared, Routes
 from rewriter.refusal import Reason
+
+Outcome = Answer | PassThrough | PgError  # An error has already been sent.
+
+_BIND_COMPLETE, _NO_DATA = frame(b"2"), frame(b"n")
 
 
 class Answering:
     def __init__(self, relay: Relay, accelerator: Accelerator, routes: Routes) -> None:
         self._relay, self._accelerator, self._routes = relay, accelerator, routes
-        self.portals: dict[bytes, bytes] = {}  # That hold a finishing query, with the original's RowDescription.
-        self._portal_epoch = 0  # In which those were bound.
+        self.portals = Portals(relay)
+        self.block = ImplicitBlock(relay)
 
     async def query(self, query: Piece) -> None:
-        outcome = await self._accelerate(Request(query.body[:-1]))
+        """For a simple query of one statement, whose turn has come."""
+        relay, outcome = self._relay, await self.statement(query.body[:-1])
         if isinstance(outcome, PassThrough):
-            self._relay.forward(query.data, timing(outcome.on_answered))
+            relay.forward(query.data, timing(outcome.on_answered))
+        elif isinstance(outcome, PgError):
+            relay.end_query()
+        elif outcome.portal and not relay.in_transaction and not await self._commit():
+            self._routes.last = postgres_route(Reason.ERROR)
+            relay.forward(query.data)
         else:
-            self._relay.end_query(outcome.description + outcome.rows if isinstance(outcome, Answer) else b"")
+            relay.end_query(outcome.description + outcome.rows + outcome.completion)
 
-    async def portal(self, prepared: Prepared, bind: Bind, pieces: list[Piece]) -> None:
-        """`pieces` are the Bind, perhaps a Describe, and the Execute."""
-        relay, parse, max_rows = self._relay, prepared.parse, Execute.decode(pieces[-1].body).max_rows
-        outcome = await self._accelerate(Request(parse.sql, bind, parse.types, parse.name, max_rows), prepared)
+    async def statement(self, sql: bytes, offset: int = 0) -> Outcome:
+        """After a pass-through, the server is ready for a simple query."""
+        outcome = await self._accelerate(Request(sql, offset=offset), self.obstacle())
+        if isinstance(outcome, PassThrough) and outcome.has_probed:  # PostgreSQL 18 takes none within a pipeline.
+            self._relay.forward(SYNC, Reply())
+        return outcome
+
+    async def portal(self, prepared: Prepared, bind: Bind, pieces: list[Piece], only_reads: Callable[[], bool]) -> None:
+        """`pieces` are the Bind, and perhaps a Describe and an Execute.
+
+        `only_reads` says whether the Sync has come, with nothing but selects before it.
+        """
+        relay, parse = self._relay, prepared.parse
+        execute = pieces[-1] if pieces[-1].tag == b"E" else None
+        max_rows = Execute.decode(execute.body).max_rows if execute else None
+        await relay.begin_statement()
+        try:
+            await self._settle_pipeline(prepared, only_reads)
+        except PgError as error:
+            await self._fail(error)
+            return
+        request = Request(parse.sql, bind, parse.types, parse.name, max_rows)
+        outcome = await self._accelerate(request, self.obstacle(prepared))
         if isinstance(outcome, PassThrough):
             self._routes.bound = self._routes.last
             for piece in pieces:
-                relay.forward(piece.data, timing(outcome.on_answered) if piece is pieces[-1] else None)
+                relay.forward(piece.data, timing(outcome.on_answered) if piece is execute else None)
         elif isinstance(outcome, Answer):
-            described = len(pieces) == 3
-            relay.client.write(frame(b"2") + outcome.description * described + outcome.rows)
-            if self._portal_epoch != relay.pipeline.portal_epoch:
-                self._portal_epoch, self.portals = relay.pipeline.portal_epoch, {}
-            self.portals[bind.portal] = outcome.description
+            description = (outcome.description or _NO_DATA) * any(piece.tag == b"D" for piece in pieces)
+            relay.client.write(_BIND_COMPLETE + description + outcome.rows + outcome.completion)
+            relay.pipeline.executed |= not outcome.leaves_nothing
 
-    def describer(self, portal: bytes) -> Watcher | None:
-        """What to do to the reply to a later Describe, so that it is the original's."""
-        return partial(self._describe_as, self.portals[portal], self._portal_epoch) if portal in self.portals else None
-
-    def _describe_as(self, original: bytes, epoch: int, reply: Piece) -> bytes | None:
-        return original if reply.tag == b"T" and epoch == self._relay.pipeline.portal_epoch else None
-
-    async def _accelerate(self, request: Request, prepared: Prepared | None = None) -> Answer | PassThrough | PgError:
-        """An error has already been sent."""
-        await self._relay.begin_statement()
-        if reason := self._obstacle(prepared):
-            self._routes.last = postgres_route(reason)
-            return PassThrough(reason, partial(self._accelerator.misses.add_relayed, request.sql, reason))
-        try:
-            outcome = await self._accelerator.answer(self._relay, request)
-        except PgError as error:
-            self._routes.last = postgres_route(Reason.ERROR)
-            await self._relay.fail(error)
-            return error
-        if isinstance(outcome, PassThrough) and not prepared:  # PostgreSQL 18 takes no simple query in our pipeline.
-            self._relay.forward(SYNC, Reply())
-        self._routes.last = outcome.route if isinstance(outcome, Answer) else postgres_route(outcome.reason)
-        return outcome
-
-    def _obstacle(self, prepared: Prepared | None) -> Reason | None:
+    def obstacle(self, prepared: Prepared | None = None) -> Reason | None:
         relay, pipeline = self._relay, self._relay.pipeline
         if pipeline.skipping or pipeline.status == FAILED:
             return Reason.ERROR
@@ -75,3 +86,65 @@ class Answering:
         if not relay.reads_sql_as_we_do:
             return Reason.SESSION_SETTING
         return Reason.PREPARED_STATEMENT if prepared and prepared.settings_version != relay.settings_version else None
+
+    async def _settle_pipeline(self, prepared: Prepared, only_reads: Callable[[], bool]) -> None:
+        """Within a transaction block a Sync ends nothing, and it has the server report what earlier statements set."""
+        relay, pipeline = self._relay, self._relay.pipeline
+        if pipeline.between_statements or not pipeline.has_only_read:
+            return
+        was_just_parsed = prepared.parsed_after == pipeline.executions
+        if pipeline.status == IN_TRANSACTION:
+            await self._commit()
+        elif only_reads():
+            await self.block.open()
+        if was_just_parsed and pipeline.between_statements:
+            prepared.settings_version = relay.settings_version
+
+    async def _commit(self) -> bool:
+        """End the implicit transaction, if there is one. That is when a cursor WITH HOLD is run."""
+        batch = Batch()
+        batch.add(SYNC)
+        await self._relay.exchange(batch)
+        return batch.error is None
+
+    async def _accelerate(self, request: Request, obstacle: Reason | None) -> Outcome:
+        sql = request.sql
+        if first_word(sql) in WRAPPING_WORDS and not obstacle:
+            request, obstacle = await self._unwrapped(request)
+        if obstacle:
+            outcome: Answer | PassThrough = PassThrough(
+                obstacle, partial(self._accelerator.misses.add_relayed, sql, obstacle)
+            )
+        else:
+            try:
+                outcome = await self._accelerator.answer(self._relay, request)
+            except PgError as error:
+                error.position = error.position and error.position + request.offset
+                await self._fail(error)
+                return error
+        if isinstance(outcome, PassThrough):
+            self._routes.last = postgres_route(outcome.reason)
+            self.portals.forget_replaced(sql)
+            return outcome
+        self._routes.last = outcome.route
+        if outcome.portal:
+            self.portals.add(outcome.portal, outcome.route)
+        audit(self._relay, outcome, request)
+        return outcome
+
+    async def _unwrapped(self, request: Request) -> tuple[Request, Reason | None]:
+        if request.max_rows is None:
+            return request, Reason.PIPELINE
+        if not (found := await asyncio.to_thread(unwrap, request.sql)):
+            return request, Reason.NOT_A_SELECT
+        wrapping = found.wrapping
+        if isinstance(wrapping, Cursor):
+            is_error = not (wrapping.is_held or self._relay.in_transaction)
+        else:
+            is_error = bool(request.bind.values)
+        inner = replace(request, sql=found.select, wrapping=wrapping, offset=request.offset + found.offset)
+        return inner, Reason.ERROR if is_error else None
+
+    async def _fail(self, error: PgError) -> None:
+        self._routes.last = postgres_route(Reason.ERROR)
+        await self._relay.fail(error)

@@ -43,8 +43,10 @@ class Relay:
         self.pipeline: Pipeline[Reply | Watcher] = Pipeline()
         self.settings: dict[bytes, bytes] = {}  # As the server reports them.
         self.settings_version = 0  # Counts changes to the reading settings.
+        self._reported: dict[bytes, bytes] = {}  # The last message that the client got of each.
+        self._unreported: dict[bytes, bytes] = {}  # These wait for a ReadyForQuery that the client sees.
         self.cancel_key: bytes | None = None
-        self._splitter = Splitter(bulk=b"D")
+        self._splitter = Splitter(bulk=b"Dd")
         self._outbox: list[bytes] = []
         self._sink: Reply | Watcher | None = None
         self._drained: asyncio.Future[None] | None = None
@@ -75,20 +77,23 @@ class Relay:
     def receive(self, chunk: bytes) -> None:
         relayed = []
         for piece in self._splitter.feed(chunk):
-            if piece.tag in (b"S", b"A", b"K"):  # These belong to the session, whatever request is under way.
+            tag, data = piece.tag, piece.data
+            if tag in (b"S", b"A", b"K"):  # These belong to the session, whatever request is under way.
                 self._sink = None
-                self._note_session_message(piece)
-            elif piece.tag != CONTINUED:
+                relayed.append(self._session_message(piece))
+                continue
+            if tag != CONTINUED:
                 self._sink = self.pipeline.received(piece)
-            if self._sink is None:
-                relayed.append(piece.data)
-            elif not isinstance(self._sink, Reply):
-                relayed.append(self._sink(piece) or piece.data)
-            elif piece.tag == b"E" and (error := PgError.decode(piece.body)).severity != "ERROR":
-                relayed.append(error.encode())
-                self._terminated = True
-            else:
-                self._sink.add(piece)
+            if isinstance(sink := self._sink, Reply):
+                if tag == b"E" and (error := PgError.decode(piece.body)).severity != "ERROR":
+                    relayed.append(error.encode())
+                    self._terminated = True
+                else:
+                    sink.add(piece)
+                continue
+            if sink and (replaced := sink(piece)) is not None:
+                data = replaced
+            relayed.append(self._reports() + data if tag == b"Z" and data and self._unreported else data)
         self.client.write(b"".join(relayed))
         if self._drained and not self._drained.done() and (self.pipeline.drained or self.pipeline.lost):
             self._drained.set_result(None)
@@ -121,7 +126,7 @@ class Relay:
         After an answer there is nothing to commit and the status is known, so the client need not wait.
         """
         if answer:
-            self.client.write(answer + ready_for_query(self.pipeline.status))
+            self.client.write(answer + self._reports() + ready_for_query(self.pipeline.status))
         self.forward(close(STATEMENT, b""), Reply())
         self.forward(close(PORTAL, b""), Reply())
         self.forward(SYNC, Reply() if answer else None)
@@ -156,10 +161,21 @@ class Relay:
         finally:
             self._cancellable = None
 
-    def _note_session_message(self, piece: Piece) -> None:
+    def _session_message(self, piece: Piece) -> bytes:
+        """What the client is to be sent now."""
         if piece.tag == b"K":
             self.cancel_key = piece.body
-        elif piece.tag == b"S":
-            name, value, *_ = piece.body.split(b"\0")
+            return self._reports() + piece.data
+        if piece.tag == b"S" and piece.whole:
+            name, value, *_ = (*piece.body.split(b"\0"), b"")
             self.settings_version += name in _READING_SETTINGS
-            self.settings[name] = value
+            self.settings[name], self._unreported[name] = value, piece.data
+            return b""
+        return piece.data
+
+    def _reports(self) -> bytes:
+        """A change that was undone before the client's Sync is never reported."""
+        changed = {name: data for name, data in self._unreported.items() if self._reported.get(name) != data}
+        self._reported |= changed
+        self._unreported.clear()
+        return b"".join(changed.values())

@@ -12,6 +12,7 @@ from typing import Any
 
 from accelerator.accelerator import Accelerator, postgres_route
 from accelerator.planner import MAX_SQL_BYTES
+from accelerator.statement_forms import SELECT_WORDS, WRAPPING_WORDS
 from pgwire.framing import CONTINUED, Piece, ProtocolError, Splitter
 from pgwire.frontend import PORTAL, STATEMENT, Bind, Execute, Parse, describe
 from proxy.answering import Answering
@@ -19,6 +20,7 @@ from proxy.commands.console import CommandPortal, Console
 from proxy.commands.run import CommandRunner
 from proxy.commands.syntax import first_word, parse_commands
 from proxy.commands.tables import stand_in
+from proxy.query_string import QueryString, may_hold_a_later_select
 from proxy.relay import Relay, Watcher, timing
 from proxy.statements import Prepared, Routes, Statements
 from rewriter.refusal import Reason
@@ -27,7 +29,8 @@ log = logging.getLogger(__name__)
 
 Work = Coroutine[Any, Any, None]
 
-_SELECT_WORDS = (b"select", b"with", b"table", b"(")
+_READING_WORDS = (*SELECT_WORDS, *WRAPPING_WORDS)
+_FETCHING_WORDS = (b"fetch", b"move")
 _MAX_WAITING, _MAX_WAITING_BYTES = 1_000, 1 << 20
 
 
@@ -41,6 +44,7 @@ class Session:
         self._accelerator, self._cached_database = accelerator, cached_database
         self._routes = Routes()
         self._answering = Answering(relay, accelerator, self._routes)
+        self._portals = self._answering.portals
         self._console = Console(relay, CommandRunner(relay, accelerator, cached_database=cached_database), self._routes)
         self._splitter = Splitter(bulk=b"d")
         self._inbox: deque[Piece] = deque()
@@ -97,13 +101,15 @@ class Session:
                 return self._on_bind(piece)
             case b"E":
                 return self._on_execute(piece)
-            case b"D" if piece.body[:1] == PORTAL:
-                self.relay.forward(piece.data, self._answering.describer(piece.body[1:-1]))
+            case b"D" if self._portals.by_name:
+                self.relay.forward(piece.data, self._describer(piece.body[:1], piece.body[1:-1]))
                 return None
             case b"C" if piece.body[:1] == STATEMENT:
                 self._statements.forget(piece.body[1:-1])
             case b"C":
                 self._forget_portal(piece.body[1:-1])
+            case b"S" if self._answering.block.is_open:
+                self._answering.block.close()
         self.relay.forward(piece.data, continued=piece.tag == CONTINUED)
         return None
 
@@ -113,13 +119,31 @@ class Session:
         if self._can_intervene(piece) and piece.data.find(b"\0", 5) == len(piece.data) - 1:
             if commands := parse_commands(sql):
                 return self._console.query(piece, commands)
-            if not (reason := self._why_not(sql)):
-                return self._answering.query(piece)
+            if not (reason := self._why_not(sql, first_word(sql), in_string=True)):
+                return self._query(piece)
         else:
             reason = Reason.UNSUPPORTED_SQL
-        self._routes.last = postgres_route(reason)
-        self.relay.forward(piece.data, self._timing(sql, reason))
+        self._relay_query(piece, reason)
         return None
+
+    async def _query(self, piece: Piece) -> None:
+        await self.relay.begin_statement()
+        sql, string = piece.body[:-1], QueryString(self.relay, self._accelerator, self._answering, self._routes)
+        if parts := await string.parts(sql):
+            await string.run(parts)
+        elif first_word(sql) in _READING_WORDS:
+            await self._answering.query(piece)
+        else:
+            self._relay_query(piece, Reason.NOT_A_SELECT)
+
+    def _relay_query(self, piece: Piece, reason: Reason) -> None:
+        sql, fetched = piece.body[:-1], None
+        if self._portals.by_name:
+            fetched = self._portals.fetched_by(sql)
+            self._portals.forget(b"")
+            self._portals.forget_replaced(sql)
+        self._routes.last, watcher = fetched or (postgres_route(reason), self._timing(sql, reason))
+        self.relay.forward(piece.data, watcher)
 
     def _on_parse(self, piece: Piece) -> None:
         self._statements.forget(piece.body.partition(b"\0")[0])
@@ -127,53 +151,82 @@ class Session:
             self.relay.forward(piece.data)
             return
         parse = Parse.decode(piece.body)
-        prepared = Prepared(parse)
+        prepared = Prepared(parse, first_word(parse.sql))
         message = piece.data
         if commands := parse_commands(parse.sql, only_one=True):
             prepared.command = commands[0]
             message = Parse(parse.name, stand_in(commands[0].verb), parse.types).encode()
-        if commands or (first_word(parse.sql) in _SELECT_WORDS and len(parse.sql) <= MAX_SQL_BYTES):
+        if commands or (prepared.word in _READING_WORDS + _FETCHING_WORDS and len(parse.sql) <= MAX_SQL_BYTES):
             self._statements.remember(prepared)
+        elif self._portals.by_name:
+            self._portals.forget_replaced(parse.sql)
         self.relay.forward(message, partial(self._on_parse_reply, prepared))
 
     def _on_parse_reply(self, prepared: Prepared, reply: Piece) -> None:
         if reply.tag == b"1":  # A SET earlier in the same pipeline is not reported until its end.
             prepared.settings_version = -1 if self.relay.pipeline.executed else self.relay.settings_version
+            prepared.parsed_after = self.relay.pipeline.executions
+
+    def _describer(self, kind: bytes, name: bytes) -> Watcher | None:
+        if kind == PORTAL:
+            return self._portals.describer(name)
+        prepared = self._statements.get(name)
+        fetched = prepared and prepared.word in _FETCHING_WORDS and self._portals.fetched_by(prepared.parse.sql)
+        return fetched[1] if fetched else None
 
     def _on_bind(self, piece: Piece) -> Work | None:
-        portal, name, *_ = (*piece.body.split(b"\0", 2), b"")
+        portal, name = _first_strings(piece)
         self._forget_portal(portal)
         prepared = self._statements.get(name) if self._can_intervene(piece) else None
-        reason = self._why_not(prepared.parse.sql if prepared else b"")
+        sql, word = (prepared.parse.sql, prepared.word) if prepared else (b"", b"")
+        reason = self._why_not(sql, word, in_string=False)
         if prepared and prepared.command:
             self._console.portals[portal] = CommandPortal(prepared, Bind.decode(piece.body).result_formats)
         elif prepared and not reason:
             bind = Bind.decode(piece.body)
-            if rest := self._take_execution(portal):
-                return self._answering.portal(prepared, bind, [piece, *rest])
-            reason = Reason.PIPELINE
+            return self._answering.portal(prepared, bind, [piece, *self._take_execution(portal)], self._only_reads)
+        elif word in _FETCHING_WORDS:
+            self._portals.bind_fetch(portal, sql)
+        elif word in WRAPPING_WORDS:
+            self._portals.forget_replaced(sql)
         self._routes.bound = postgres_route(reason or Reason.NO_CACHE)
-        self._bound_timing = self._timing(prepared.parse.sql, reason) if prepared and reason else None
+        self._bound_timing = self._timing(sql, reason) if prepared and reason else None
         self.relay.forward(piece.data)
         return None
 
     def _take_execution(self, portal: bytes) -> list[Piece]:
-        """Take the Execute that follows a Bind, and any Describe between them. Else take nothing."""
-        taken = []
-        for piece in self._inbox:
-            taken.append(piece)
-            if piece.tag == b"E" and Execute.decode(piece.body).portal == portal:
-                return [self._inbox.popleft() for _ in taken]
-            if len(taken) > 1 or piece.data != describe(PORTAL, portal):
-                return []
+        """Take the Describe and the Execute of the portal, as far as they come right after its Bind."""
+        for count, piece in enumerate(self._inbox):
+            is_execute = piece.tag == b"E" and Execute.decode(piece.body).portal == portal
+            if is_execute or count or piece.data != describe(PORTAL, portal):
+                return [self._inbox.popleft() for _ in range(count + is_execute)]
         raise _Incomplete
+
+    def _only_reads(self) -> bool:
+        """Whether the next Sync is here, and nothing before it could begin or end a transaction block."""
+        parsed, bound = set(), set()
+        for piece in self._inbox:
+            name, rest = _first_strings(piece)
+            if not piece.whole or piece.tag not in (b"P", b"B", b"D", b"E", b"C", b"H"):
+                return piece.tag == b"S"
+            if piece.tag == b"P":
+                if first_word(rest) not in SELECT_WORDS:
+                    return False
+                parsed.add(name)
+            elif piece.tag == b"B":
+                known = self._statements.get(rest)
+                if rest not in parsed and not (known and known.word in SELECT_WORDS and known.parsed_after is not None):
+                    return False
+                bound.add(name)
+            elif piece.tag == b"E" and name not in bound:
+                return False
+        return False
 
     def _on_execute(self, piece: Piece) -> Work | None:
         portal = piece.body.partition(b"\0")[0]
         if portal in self._console.portals and self._can_intervene(piece):
             return self._console.execute(Execute.decode(piece.body))
-        if portal not in self._answering.portals:
-            self._routes.last = self._routes.bound
+        self._routes.last = self._portals.route(portal) or self._routes.bound
         watcher, self._bound_timing = self._bound_timing, None
         self.relay.forward(piece.data, watcher)
         return None
@@ -184,14 +237,20 @@ class Session:
 
     def _forget_portal(self, portal: bytes) -> None:
         self._console.portals.pop(portal, None)
-        self._answering.portals.pop(portal, None)
+        self._portals.forget(portal)
 
     def _can_intervene(self, piece: Piece) -> bool:
         return piece.whole and not self.relay.pipeline.lost
 
-    def _why_not(self, sql: bytes) -> Reason | None:
+    def _why_not(self, sql: bytes, word: bytes, *, in_string: bool) -> Reason | None:
         if not self._cached_database:
             return Reason.OTHER_DATABASE
-        if first_word(sql) not in _SELECT_WORDS:
-            return Reason.NOT_A_SELECT
-        return None if self._accelerator.store.mentioned_in(sql) else Reason.NO_CACHE
+        may_read = word in _READING_WORDS or (in_string and may_hold_a_later_select(sql))
+        if may_read and self._accelerator.store.mentioned_in(sql):
+            return None
+        return Reason.NO_CACHE if word in SELECT_WORDS else Reason.NOT_A_SELECT
+
+
+def _first_strings(piece: Piece) -> tuple[bytes, bytes]:
+    first, second, *_ = (*piece.body.split(b"\0", 2), b"")
+    return first, second

@@ -19,8 +19,10 @@ class Routes:
 @dataclass(slots=True)
 class Prepared:
     parse: Parse
+    word: bytes  # Its first.
     command: Command | None = None
     settings_version: int | None = None  # The session's, when the server accepted it; None until it has.
+    parsed_after: int | None = None  # So many executions.
 
 
 class Statements:

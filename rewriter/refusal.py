@@ -40,6 +40,7 @@ class Reason(StrEnum):
     STALE = auto()
     BEHIND = auto()
     ENGINE_ERROR = auto()
+    ENGINE_BUSY = auto()
     # The cost.
     CHEAP_IN_POSTGRES = auto()
     TOO_MANY_ROWS = auto()

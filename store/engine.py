@@ -27,7 +27,8 @@ _Tuples = list[tuple[Any, ...]]
 
 MAX_RESULT_CHARACTERS = 16 << 20
 _FILES_PREFIX = "pgwide-engine-"
-_QUERY_THREADS = 4
+MAX_WAITING_QUERIES = 256
+_QUERY_THREADS = 8  # More than the cores, so that a few heavy queries leave room for light ones.
 _HAND_OVER_SECONDS = 0.0005
 _BATCH_ROWS = 2_048
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
@@ -37,6 +38,14 @@ _OPTIMIZERS = (
     "common_subexpressions"
 )
 _UPKEEP_THREADS = 4
+# The text of these may hold a row's values or a query's literals, which logs and SHOW CACHES must not.
+_QUOTING = (
+    duckdb.DataError,
+    duckdb.IntegrityError,
+    duckdb.ParserException,
+    duckdb.BinderException,
+    pyarrow.ArrowInvalid,
+)
 _DAMAGE = ("Corrupt", "Could not read")
 _KEPT_STATEMENTS = 256  # Parsing is a tenth of a short query.
 _ROW_GROUP_SIZE = 16_384  # Far below the default: a filter on clustered columns skips finer.
@@ -47,6 +56,10 @@ class EngineError(Exception):
 
 
 class ResultTooLarge(Exception):
+    pass
+
+
+class EngineBusy(Exception):
     pass
 
 
@@ -71,6 +84,7 @@ class Engine:
         self._database: Session | None = None
         self._idle: list[Session] = []
         self._statements: dict[Hashable, duckdb.Statement] = {}
+        self._fetching = 0
         # Queries, loading and upkeep have threads of their own, so that none waits behind another.
         self._readers = ThreadPoolExecutor(_QUERY_THREADS, "engine-query")
         self._loader = ThreadPoolExecutor(1, "engine-load")
@@ -96,8 +110,14 @@ class Engine:
                 rows, _ = fetch_rows(session, max_rows, MAX_RESULT_CHARACTERS, partial(_decoded, query))
             return list(zip(*rows, strict=True)) or [()] * len(query.outputs)
 
-        has_idle_thread = bool(self._idle)
-        job = Job(self._readers, self._connection, run)
+        def on_done() -> None:
+            self._fetching -= 1
+
+        if self._fetching >= _QUERY_THREADS + MAX_WAITING_QUERIES:
+            raise EngineBusy
+        has_idle_thread = self._fetching < _QUERY_THREADS and bool(self._idle)
+        job = Job(self._readers, self._connection, run, on_done)
+        self._fetching += 1
         if has_idle_thread:  # Hand over the interpreter now, or the thread may not get it for a millisecond.
             job.started.wait(_HAND_OVER_SECONDS)
         return job
@@ -277,6 +297,7 @@ class Job(Generic[Result]):
         pool: ThreadPoolExecutor,
         connect: Callable[[], AbstractContextManager[Session]],
         work: Callable[[Session], Result],
+        on_done: Callable[[], None] = lambda: None,
     ) -> None:
         self._running: Session | None = None
         self._lock = threading.Lock()  # So that an interrupt cannot reach the connection's next job.
@@ -284,6 +305,7 @@ class Job(Generic[Result]):
         self._task = pool.submit(self._run, connect, work)
         self._outcome = asyncio.wrap_future(self._task)
         self._outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._outcome.add_done_callback(lambda _: on_done())
 
     async def result(self) -> Result:
         try:
@@ -315,5 +337,7 @@ class Job(Generic[Result]):
                 finally:
                     with self._lock:
                         self._running = None
+        except _QUOTING as error:
+            raise EngineError(type(error).__name__) from error
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
             raise EngineError(str(error).partition("\n")[0]) from error

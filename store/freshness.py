@@ -40,11 +40,12 @@ _REFUSALS = {
 class Demand:
     """What one statement needs of a cache."""
 
-    snapshot: Snapshot  # Its own. Any later one will do, as PostgreSQL could just as well have taken that.
+    snapshot: Snapshot  # Its own. A later one will do too, if PostgreSQL could just as well have taken that.
     started: float
     max_staleness: float
     patience: float  # Seconds for which it is worth waiting on the stream, and again on a merge.
     waits_for_checks: bool
+    is_exact: bool = False  # The snapshot is its transaction's, and no other will do.
 
 
 @dataclass(slots=True)
@@ -53,8 +54,13 @@ class Views:
 
     snapshot: Snapshot
     catalog_version: Hashable  # While it is the same, so are the functions and operators.
+    catalog_at: Snapshot  # Its names mean what they do under this one. Later, only if it is the transaction's.
     by_table: dict[WideTable, View] = field(default_factory=dict)
     followers: dict[WideTable, Follower] = field(default_factory=dict)
+
+    @property
+    def has_current_catalog(self) -> bool:
+        return self.catalog_at == self.snapshot
 
 
 class Freshness:
@@ -65,12 +71,22 @@ class Freshness:
         """Raises a Refusal if there are none."""
         snapshot = await self._checked(caches, demand)
         tolerated = [cache for cache in caches if cache.proven != snapshot and _is_tolerable(cache, demand)]
-        reading = await self._read_gate(demand) if tolerated else None
+        reading = await self._read_gate(demand) if tolerated or demand.is_exact else None
+        # DDL and TRUNCATE apply to older snapshots too, so there must have been none since this one.
+        if demand.is_exact and not (reading and snapshot.covers(reading.since)):
+            raise Refusal(Reason.ISOLATION_LEVEL, "The catalog may have changed since the transaction's snapshot.")
         followers = [cache.follower for cache in caches if cache.follower and cache.definition.enabled]
-        snapshot, proof = await self._prove(followers, snapshot, demand.patience)
+        if demand.is_exact:
+            followers = [each for each in followers if snapshot.covers(each.copy.snapshot)]
+        proven, proof = await self._prove(followers, snapshot, demand.patience)
+        snapshot = snapshot if demand.is_exact else proven
 
         # Nothing is awaited from here on, so no merge can start between the proof and the views.
-        views = Views(snapshot, proof.fingerprint if proof else reading.fingerprint if reading else snapshot)
+        if demand.is_exact and reading:
+            views = Views(snapshot, reading.fingerprint, reading.snapshot)
+        else:
+            version = proof.fingerprint if proof else reading.fingerprint if reading else snapshot
+            views = Views(snapshot, version, snapshot)
         for cache in caches:
             if not (cache.definition.enabled and (copy := cache.copy)):
                 continue
@@ -84,7 +100,7 @@ class Freshness:
             elif reading and cache.watch in reading.intact and _is_tolerable(cache, demand):
                 views.by_table[copy.wide] = View(self._engine, copy, copy.snapshot, partial(getattr, cache, "copy"))
         if not views.by_table:
-            raise _not_current(caches, demand.snapshot)
+            raise _not_current(caches, demand)
         return views
 
     async def deltas_ready(self, views: Views, used: Iterable[WideTable], patience: float) -> bool:
@@ -131,6 +147,8 @@ class Freshness:
         awaited = [cache for cache in unready if demand.waits_for_checks and not _is_tolerable(cache, demand)]
         if awaited:
             await asyncio.gather(*(cache.check_now() for cache in awaited))
+        if demand.is_exact:
+            return demand.snapshot
         later = (cache.proven for cache in reversed(awaited) if cache.current_at >= demand.started)
         return next((each for each in later if each and each.same_server_run(demand.snapshot)), demand.snapshot)
 
@@ -176,7 +194,10 @@ class Freshness:
         return reading.result() if reading.done() and not reading.exception() else None
 
 
-def _not_current(caches: Sequence[Cache], snapshot: Snapshot) -> Refusal:
+def _not_current(caches: Sequence[Cache], demand: Demand) -> Refusal:
+    snapshot = demand.snapshot
+    if demand.is_exact and any(cache.copy and not snapshot.covers(cache.copy.snapshot) for cache in caches):
+        return Refusal(Reason.ISOLATION_LEVEL, "The cache has commits that the transaction must not see.")
     cache = min(caches, key=lambda each: list(State).index(each.state(snapshot)))
     state = cache.state(snapshot)
     reason, condition, hint = _REFUSALS[State.VALIDATING if state is State.READY and not cache.follower else state]
@@ -186,7 +207,9 @@ def _not_current(caches: Sequence[Cache], snapshot: Snapshot) -> Refusal:
 def _is_tolerable(cache: Cache, demand: Demand) -> bool:
     if cache.follower or not (copy := cache.copy) or not copy.snapshot.same_server_run(demand.snapshot):
         return False
-    return demand.max_staleness > 0 and time.monotonic() - cache.current_at <= demand.max_staleness
+    return (
+        not demand.is_exact and demand.max_staleness > 0 and time.monotonic() - cache.current_at <= demand.max_staleness
+    )
 
 
 def _deadline(patience: float, awaited_since: float | None) -> AbstractAsyncContextManager[object]:

@@ -52,6 +52,7 @@ class Reading:
     inserted: Lsn  # Every commit that the snapshot sees lies before this.
     flushed: Lsn
     fingerprint: str
+    since: Snapshot  # Under which that fingerprint was first seen.
     intact: frozenset[Watch]  # Whose assumptions still hold.
 
 
@@ -82,7 +83,9 @@ class Gate:
             elif fingerprint is None:
                 fingerprint = last.fingerprint
             snapshot = Snapshot(text, self._upstream.epoch)
-            self._last = Reading(snapshot, self._record_end(inserted or 0), Lsn(flushed or 0), fingerprint, watches)
+            since = last.since if last and last.fingerprint == fingerprint else snapshot
+            positions = self._record_end(inserted or 0), Lsn(flushed or 0)
+            self._last = Reading(snapshot, *positions, fingerprint, since, watches)
             return self._last
 
     async def _prepare(self, connection: Connection, watches: frozenset[Watch]) -> None:

@@ -144,8 +144,8 @@ class Store:
 
     async def tables(self, oids: Collection[int], views: Views) -> dict[int, Table]:
         """Tables outside the caches are read when first needed. The statement's probe has locked them."""
-        if self._other_tables[0] != views.snapshot:
-            self._other_tables = views.snapshot, {}
+        if self._other_tables[0] != views.catalog_at:
+            self._other_tables = views.catalog_at, {}
         others = self._other_tables[1]
         cached = {oid: wide.catalog[oid] for wide in views.by_table for oid in oids if oid in wide.catalog}
         if missing := [oid for oid in oids if oid not in cached and oid not in others]:

@@ -36,6 +36,75 @@ def test_a_revoke_applies_to_a_statement_that_is_waiting_for_its_cache(sales, gu
     assert (sales.guest.reply().sqlstate, sales.guest.route()) == ("42501", "postgres:error")
 
 
+def test_every_form_of_a_select_is_checked(sales, guest):
+    forms = (f"COPY ({TOTALS}) TO STDOUT", f"DECLARE h CURSOR WITH HOLD FOR {TOTALS}", f"SELECT 1; {TOTALS}")
+    for sql in forms:
+        assert sales.guest.simple(sql).sqlstate == "42501"
+    sales.direct.must("GRANT SELECT ON sale, city TO PUBLIC")
+    for sql in forms:
+        sales.guest.must(sql)
+        assert sales.guest.route() == "cache:c"
+
+
+def test_schema_privileges_and_set_role(sales, guest):
+    sales.direct.must("GRANT SELECT ON sale, city TO PUBLIC; REVOKE ALL ON SCHEMA public FROM PUBLIC")
+    total, role = "SELECT sum(amount) FROM public.sale", f"guest_of_{sales.name}"
+    assert guest(total, "postgres:error").sqlstate == "42501"
+    assert sales.proxied.simple(f"SET ROLE {role}; {total}").sqlstate == "42501"
+    sales.direct.must(f"GRANT USAGE ON SCHEMA public TO {role}")
+    guest(total, "cache")
+    sales.proxied.must(f"SET ROLE {role}; {total}")
+    assert sales.proxied.route() == "cache:c"
+
+
+def test_a_security_invoker_view_reads_as_its_reader(sales, guest):
+    view = "CREATE VIEW v WITH (security_invoker) AS SELECT amount FROM sale"
+    if int(sales.direct.value("SHOW server_version_num")) < 150000:
+        assert sales.direct.simple(view).sqlstate == "22023"
+        return
+    sales.direct.must(f"{view}; GRANT SELECT ON v TO PUBLIC")
+    sales.proxied.must("SHOW CACHES")  # It looks for new views at once.
+    total = "SELECT sum(amount) FROM v"
+    assert guest(total, "postgres:error").sqlstate == "42501"
+    sales.direct.must("GRANT SELECT ON sale TO PUBLIC")
+    guest(total, "cache")
+    sales.direct.must("ALTER TABLE sale ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON sale USING (amount = 1)")
+    assert guest(total, "postgres:row_security").text == [("300",)]
+
+
+def test_parameters_that_postgres_echoes_never_reach_the_client(shared_sales):
+    echoing = {"log_parameter_max_length_on_error": "-1", "client_min_messages": "log", "debug_print_plan": "on"}
+    with shared_sales.connect(**FORCE, **echoing) as client:
+        for sql in (TOTALS, TOTALS.replace("sum(amount)", "1 / (count(*) - 10000)")):
+            reply = client.simple(sql)
+            assert not any("unnest" in str(each) or "Oslo" in str(each) for each in (reply.error, *reply.notices))
+
+
+def test_a_users_text_stays_text(shared_sales):
+    for text in ("'); DROP TABLE sale; --", "' OR ''='", 'a"b', "\\'", "{NULL}", "$1", "%s", "?"):
+        literal = "'" + text.replace("'", "''") + "'"
+        name = '"' + text.replace('"', '""') + '"'
+        select = f"SELECT name || {literal} AS {name}, count(*) FROM sale JOIN city USING (city_id) "
+        for sql in (f"{select} WHERE name <> {literal} GROUP BY 1", f"{select} WHERE name < {literal} GROUP BY 1"):
+            shared_sales.check(sql)
+            copy = query(f"COPY ({sql} ORDER BY 1) TO STDOUT (FORMAT csv, HEADER)")
+            for client in (shared_sales.direct, shared_sales.proxied):
+                client.send(copy)
+            assert shared_sales.proxied.read_until() == shared_sales.direct.read_until()
+            assert shared_sales.proxied.route() == "cache:c"
+
+
+def test_the_engines_files_settings_and_functions_are_out_of_reach(shared_sales):
+    for sql in (
+        "SELECT count(*) FROM sale, read_csv('caches.json')",
+        "SELECT count(*) FROM sale, duckdb_settings()",
+        "SELECT max(current_setting('memory_limit')) FROM sale",
+        "SELECT sum(hash(amount)) FROM sale",
+        "SELECT count(*) FROM sale, store.manifests",
+    ):
+        assert shared_sales.check(sql, "postgres:error").error
+
+
 def test_row_security(sales, guest):
     sales.direct.must("""
         GRANT SELECT ON sale, city TO PUBLIC;

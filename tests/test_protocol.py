@@ -12,7 +12,19 @@ ABOVE = "SELECT count(*) FROM sale WHERE amount > $1"
 SINCE = "SELECT count(*) FROM sale WHERE day > '01/02/2024'"
 BEGIN = [parse("BEGIN"), bind(), execute()]
 RUN = [bind(), execute(), SYNC]
+COLUMNS = "SELECT city_id, name, sum(amount) AS total FROM sale JOIN city USING (city_id) GROUP BY 1, 2 ORDER BY 1"
+FAILING = "SELECT 1 / (count(*) - 30000) FROM sale"
+# Its lookup raises for a value that the query never reaches, so the attempt fails and the original succeeds.
+FALLS_BACK = (
+    "SELECT count(DISTINCT sale_id) FROM sale JOIN city USING (city_id) WHERE city.city_id > 5 AND name::int > 0"
+)
+ZONE = query("SHOW TimeZone")
 STATE = query("SELECT name, setting FROM pg_settings UNION SELECT name, '' FROM pg_prepared_statements ORDER BY 1")
+
+
+def run(sql, *params):
+    return [parse(sql), bind(params), describe(b"P"), execute()]
+
 
 # By name: the messages, and the route of the last statement among them.
 SCRIPTS = {
@@ -83,6 +95,120 @@ SCRIPTS = {
         [query(f"SELECT repeat('x', {3 * MAX_WHOLE}) /* {'y' * 2 * MAX_WHOLE} */"), query(TOTALS)],
         "cache:c",
     ),
+    # Portals.
+    "Flush without Sync": (
+        [parse(COLUMNS), bind(portal="p"), describe(b"P", "p"), FLUSH, *[execute("p", 2), FLUSH] * 2, SYNC],
+        "cache:c",
+    ),
+    "bound now and executed later": (
+        [query("BEGIN"), parse(COLUMNS), bind(portal="p", binary=True), SYNC, describe(b"P", "p"), execute("p"), SYNC],
+        "cache:c",
+    ),
+    "two portals read in turn": (
+        [
+            *(parse(COLUMNS), bind(portal="p"), execute("p", 1), parse(TOTALS), bind(portal="q"), execute("q", 1)),
+            SYNC,
+        ],
+        "cache:c",
+    ),
+    "a portal read by FETCH": (
+        [query("BEGIN"), parse(COLUMNS), bind(portal="p"), execute("p", 1), SYNC, query("FETCH ALL FROM p")],
+        "cache:c",
+    ),
+    "an error that comes only at Execute": ([parse(FAILING), bind(), FLUSH, execute(), SYNC], "postgres:error"),
+    # Pipelines.
+    "selects under one Sync": ([*run(TOTALS), *run(ABOVE, "5"), *run(COLUMNS), SYNC], "cache:c"),
+    "a SET under the same Sync": ([*run("SET DateStyle = DMY"), *run(SINCE), SYNC, query(SINCE)], "cache:c"),
+    "a select after a relayed one": ([*run("SELECT 1"), *run(TOTALS), SYNC], "cache:c"),
+    "and in a transaction": ([*BEGIN, *run("SET LOCAL DateStyle = DMY"), *run(SINCE), SYNC], "cache:c"),
+    "prepared before a SET under the same Sync": (
+        [parse(SINCE, "s"), SYNC, *run("SET DateStyle = DMY"), bind(statement="s"), execute(), SYNC],
+        "postgres:prepared_statement",
+    ),
+    "a failed attempt keeps the pipeline's work": ([*run("SET TimeZone = 9"), *run(FALLS_BACK), SYNC, ZONE], None),
+    "a later error undoes the pipeline's work": (
+        [*run("SET TimeZone = 9"), *run(TOTALS), *run("SELECT 1 / 0"), *run(TOTALS), SYNC, ZONE],
+        None,
+    ),
+    "an error of the select's own in mid-pipeline": (
+        [*run("SET TimeZone = 9"), *run(FAILING), *run(TOTALS), SYNC, ZONE, STATE],
+        None,
+    ),
+    "a COMMIT later in the pipeline": ([*run("SELECT 1"), *run(TOTALS), *run("COMMIT"), SYNC], None),
+    "a COMMIT earlier in the pipeline": ([*BEGIN, *run("COMMIT AND CHAIN"), *run(TOTALS), SYNC], "postgres:pipeline"),
+    # Query strings.
+    "a SET and a select": ([query(f"SET TimeZone = 'Asia/Tokyo'; {COLUMNS};")], "cache:c"),
+    "SET LOCAL lasts for the string": ([query(f"SET LOCAL DateStyle = DMY; {SINCE}; SHOW DateStyle")], "cache:c"),
+    "a string with its own block": ([query(f"BEGIN READ ONLY;; {TOTALS}; /* ; */ {COLUMNS}; COMMIT")], "cache:c"),
+    "savepoints in a string": ([query("BEGIN; SAVEPOINT a"), query(f"RELEASE a; SAVEPOINT a; {TOTALS}")], "cache:c"),
+    "an error undoes the string": ([query(f"SET TimeZone = 9; {TOTALS}; SELECT 'é', nope; {TOTALS}"), ZONE], None),
+    "an error in the string's select": ([query(f"SELECT 'é'; {FAILING}; SELECT 2"), query("SELECT 3")], None),
+    "an error leaves the string's block failed": ([query("BEGIN; SELECT nope FROM sale; COMMIT")], "postgres:error"),
+    "a failed attempt keeps the string's work": ([query(f"SET TimeZone = 9; {FALLS_BACK}"), ZONE], None),
+    "a syntax error stops the whole string": ([query(f"{TOTALS}; SELECT FROM FROM")], "postgres:error"),
+    "a string that fails to commit": ([query(f"{TOTALS}; DECLARE h CURSOR WITH HOLD FOR {FAILING}")], None),
+    "a string that commits midway": ([query(f"{TOTALS}; COMMIT; {TOTALS}")], "postgres:not_a_select"),
+    "a string that changes how it would be read": (
+        [query(f"SET standard_conforming_strings = off; SELECT 'a\\b'; {TOTALS}")],
+        "postgres:not_a_select",
+    ),
+    "a string that writes": ([query(f"BEGIN; DELETE FROM sale; {TOTALS}; ROLLBACK")], "postgres:not_a_select"),
+    # Cursors.
+    "a cursor": (
+        [query("BEGIN"), query(f"DECLARE Mine NO SCROLL CURSOR FOR {COLUMNS}"), *[query("FETCH 2 FROM mine")] * 3],
+        "cache:c",
+    ),
+    "a cursor that goes back": (
+        [query("BEGIN"), query(f"DECLARE c BINARY CURSOR FOR {COLUMNS}"), query("MOVE ALL c; FETCH BACKWARD 2 c")],
+        "cache:c",
+    ),
+    "a held cursor": ([query(f"DECLARE h CURSOR WITH HOLD FOR {COLUMNS}"), query("FETCH 9 h")], "cache:c"),
+    "a held cursor that fails": ([query(f"DECLARE h CURSOR WITH HOLD FOR {FAILING}"), query("FETCH h")], None),
+    "a cursor in one string": (
+        [query(f'BEGIN;declare "SQL_CUR""1" cursor with hold for {COLUMNS};fetch 2 in "SQL_CUR""1"')],
+        "cache:c",
+    ),
+    "a cursor with parameters, described as a portal": (
+        [
+            *(query("BEGIN"), *run(f"DECLARE c CURSOR FOR {COLUMNS} LIMIT $1", "2"), SYNC, describe(b"P", "c"), SYNC),
+            *(parse("FETCH 1 c", "f"), describe(b"S", "f"), bind(statement="f", binary=True), describe(b"P")),
+            *(execute(), SYNC),
+        ],
+        "cache:c",
+    ),
+    "a cursor outside a transaction": ([query(f"DECLARE c CURSOR FOR {TOTALS}")], "postgres:error"),
+    "a cursor's name taken": (
+        [
+            *(query("BEGIN; DECLARE c CURSOR FOR SELECT 1; SAVEPOINT a"), query(f"DECLARE c CURSOR FOR {TOTALS}")),
+            query("ROLLBACK TO a; FETCH c"),
+        ],
+        "postgres:not_a_select",
+    ),
+    "a cursor's name reused": (
+        [
+            *(query(f"BEGIN; DECLARE c CURSOR FOR {COLUMNS}"), query("CLOSE c")),
+            *(query("DECLARE c CURSOR FOR SELECT 1 AS city_id, '' AS name, 1::int8 AS total"), query("FETCH c")),
+        ],
+        "postgres:not_a_select",
+    ),
+    "a cursor that is updated": (
+        [
+            query("BEGIN; DECLARE c CURSOR FOR SELECT amount FROM sale WHERE sale_id = 7; FETCH c"),
+            query("UPDATE sale SET amount = 0 WHERE CURRENT OF c; ROLLBACK"),
+        ],
+        None,
+    ),
+    # COPY.
+    "COPY of a select": ([query(f"COPY ({COLUMNS}) TO STDOUT")], "cache:c"),
+    "COPY with options": (
+        [query(f"copy (({COLUMNS})) to stdout (FORMAT csv, HEADER, FORCE_QUOTE (name));")],
+        "cache:c",
+    ),
+    "COPY in binary, extended": ([*BEGIN, *run(f"COPY ({COLUMNS}) TO STDOUT (FORMAT binary)"), SYNC], "cache:c"),
+    "COPY with a wrong option": ([query("BEGIN"), query(f"COPY ({TOTALS}) TO STDOUT (nope)")], "postgres:error"),
+    "COPY that fails": ([query(f"COPY ({FAILING}) TO STDOUT")], "postgres:error"),
+    "COPY with a parameter": ([parse(f"COPY ({ABOVE}) TO STDOUT", types=[23]), bind(["5"]), execute(), SYNC], None),
+    "COPY leaves the settings as they were": ([query(f"BEGIN; COPY ({TOTALS}) TO STDOUT"), STATE], None),
     "COPY both ways": (
         [
             *(query("BEGIN; CREATE TEMP TABLE t (n int); COPY t FROM STDIN"), frame(b"d", b"1\n"), frame(b"c")),
@@ -103,6 +229,10 @@ def test_script(shared_sales, name):
             replies.append([client.read_until() for message in messages if message[:1] in b"QS"])
         assert replies[1] == replies[0]
         assert route in (None, proxied.route())
+
+
+def test_the_failed_attempts_of_those_scripts_do_fail(shared_sales):
+    assert shared_sales.check(FALLS_BACK, "postgres:error").error is None
 
 
 def test_copy_over_the_extended_protocol_ignores_its_first_sync(sales):

@@ -1,0 +1,60 @@
+"""The proxy's log. Whatever could hold a user's values is left out of it, unless the operator asks."""
+
+import json
+import logging
+import traceback
+from types import TracebackType
+
+from accelerator.accelerator import Answer
+from accelerator.probe import Request
+from proxy.relay import Relay
+
+_audit = logging.getLogger("pgwide.audit")
+_audit.setLevel(logging.WARNING)
+
+_ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None] | tuple[None, None, None]
+
+
+def configure(*, audit_log: bool, log_literals: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(log_literals))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    _audit.setLevel(logging.INFO if audit_log else logging.WARNING)
+
+
+def audit(relay: Relay, answer: Answer, request: Request) -> None:
+    """PostgreSQL's own log has only the probe and the finish of a cached read."""
+    if not _audit.isEnabledFor(logging.INFO):
+        return
+    entry = {
+        "route": answer.route,
+        "user": _text(relay.settings.get(b"session_authorization")),
+        "role": answer.role,
+        "client": relay.client.transport.get_extra_info("peername", ("",))[0],
+        "backend_pid": int.from_bytes((relay.cancel_key or b"")[:4], "big"),
+        "application": _text(relay.settings.get(b"application_name")),
+        "statement": answer.shape,
+    }
+    literals = {"text": _text(request.sql), "parameters": list(map(_text, request.bind.values))}
+    _audit.info("cached read %s", json.dumps(entry), extra={"literals": json.dumps(literals)})
+
+
+class _Formatter(logging.Formatter):
+    """A record's `literals`, and the text of its exception, may quote values."""
+
+    def __init__(self, shows_literals: bool) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+        self._shows_literals = shows_literals
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        literals = getattr(record, "literals", None) if self._shows_literals else None
+        return super().formatMessage(record) + (f" {literals}" if literals else "")
+
+    def formatException(self, ei: _ExcInfo) -> str:
+        if self._shows_literals or ei[0] is None:
+            return super().formatException(ei)
+        return "".join(["Traceback (most recent call last):\n", *traceback.format_tb(ei[2]), ei[0].__name__])
+
+
+def _text(data: bytes | None) -> str | None:
+    return None if data is None else data.decode(errors="backslashreplace")

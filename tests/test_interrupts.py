@@ -1,0 +1,58 @@
+"""Whatever ends a statement also ends the engine's work on it, and that work holds up no one else."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.database import FORCE
+from tests.support.sales import TOTALS
+from tests.support.waiting import wait_until
+from tests.support.wire import ServerClosed, query
+
+# Three trillion joined rows, which only the engine sees.
+ENDLESS = """SELECT count(DISTINCT a.amount + b.amount + c.amount), max(a.sale_id + b.sale_id + c.sale_id)
+             FROM sale a JOIN sale b USING (city_id) JOIN sale c USING (city_id)"""
+
+
+def running_threads(db):
+    """Of the proxy, as the kernel sees them just now."""
+    states = (path.read_text().rpartition(") ")[2][0] for path in Path(f"/proc/{db.proxy.pid}/task").glob("*/stat"))
+    return sum(state == "R" for state in states)
+
+
+def wait_for_engine(db, *, at_work):
+    wait_until(lambda: all(bool(running_threads(db)) == at_work for _ in range(300)))
+
+
+def start_endless(db, **options):
+    client = db.connect(**FORCE, **options)
+    client.send(query(ENDLESS))
+    wait_for_engine(db, at_work=True)
+    return client
+
+
+@pytest.mark.parametrize("how", ["cancel", "timeout", "terminate", "vanish"])
+def test_the_engine_stops(shared_sales, how):
+    client = start_endless(shared_sales, statement_timeout="1500" if how == "timeout" else "0")
+    if how == "cancel":
+        client.cancel()
+    if how in ("cancel", "timeout"):
+        assert client.reply().sqlstate == "57014"
+        assert (client.must(TOTALS).status, client.route()) == ("I", "cache:c")
+    elif how == "terminate":
+        shared_sales.direct.must(f"SELECT pg_terminate_backend({client.pid})")
+        with pytest.raises(ServerClosed) as closed:
+            client.reply()
+        assert closed.value.error["C"] == "57P01"
+    else:
+        client.close()
+    wait_for_engine(shared_sales, at_work=False)
+
+
+def test_heavy_queries_do_not_stall_a_light_one(shared_sales):
+    with ExitStack() as heavy:
+        for _ in range(3):
+            heavy.enter_context(start_endless(shared_sales))
+        shared_sales.check(TOTALS)
+    wait_for_engine(shared_sales, at_work=False)
