@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from accelerator import routing
 from accelerator.detour import ClientConnection, Detour
@@ -72,8 +72,14 @@ class PassThrough:
     has_probed: bool = False  # Then the server has not had a Sync.
 
 
+@lru_cache
 def postgres_route(reason: Reason) -> str:
     return f"postgres:{reason}"
+
+
+def explained_refusal(refusal: Refusal) -> list[tuple[str, str]]:
+    hint = [("hint", refusal.hint)] if refusal.hint else []
+    return [("route", postgres_route(refusal.reason)), ("reason", refusal.detail), *hint]
 
 
 class Accelerator:
@@ -132,8 +138,7 @@ class Accelerator:
         except Refusal as refusal:
             if refusal.reason is Reason.ERROR and isinstance(refusal.__cause__, PgError):
                 raise refusal.__cause__ from None
-            hint = [("hint", refusal.hint)] if refusal.hint else []
-            return [("route", postgres_route(refusal.reason)), ("reason", refusal.detail), *hint]
+            return explained_refusal(refusal)
 
         plan = execution.planned.plan
         lines = [("route", _cache_route(plan))]

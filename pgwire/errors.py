@@ -68,7 +68,7 @@ class PgError(Exception):
             severity=fields.get(b"V", "ERROR"),
         )
 
-    def encode(self) -> bytes:
+    def encode(self, codec: str = "utf-8") -> bytes:
         fields = {
             b"S": self.severity,
             b"V": self.severity,
@@ -78,7 +78,8 @@ class PgError(Exception):
             b"H": self.hint,
             b"P": self.position,
         }
-        body = b"".join(code + str(text).encode() + b"\0" for code, text in fields.items() if text is not None)
+        texts = ((code, str(text)) for code, text in fields.items() if text is not None)
+        body = b"".join(code + text.encode(codec, "replace") + b"\0" for code, text in texts)
         return frame(b"N" if self.severity in ("NOTICE", "WARNING") else b"E", body + b"\0")
 
 

@@ -1,7 +1,7 @@
 """Cutting a byte stream into messages, in constant memory."""
 
 import struct
-from typing import NamedTuple
+from dataclasses import dataclass
 
 MAX_WHOLE = 1 << 20  # A longer message is passed along in parts, never held.
 CONTINUED = b""  # The tag of every part of such a message but its first.
@@ -13,7 +13,8 @@ class ProtocolError(Exception):
     """The peer sent bytes that are not PostgreSQL's protocol."""
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """One message, a run of bulk messages, or a part of a long one. `data` includes the headers."""
 
     tag: bytes
@@ -43,12 +44,21 @@ class Splitter:
         self._held = b""
         self._owed = 0  # Bytes still to come of a message whose first part is out.
 
+    def is_all(self, chunk: bytes, tags: bytes, last: int) -> bool:
+        """Whether the chunk need not be fed: it is whole messages with these tags, and then one with the last."""
+        at, size = 0, len(chunk)
+        while size - at >= 5 and (length := _LENGTH.unpack_from(chunk, at + 1)[0]) >= 4:
+            tag, at = chunk[at], at + 1 + length
+            if tag not in tags:
+                return tag == last and at == size and not (self._held or self._owed)
+        return False
+
     def feed(self, chunk: bytes) -> list[Piece]:
         data = self._held + chunk
         pieces, size, bulk, read_length = [], len(data), self._bulk, _LENGTH.unpack_from
-        at = min(self._owed, size)
-        if at:
-            self._owed -= at
+        at = 0
+        if self._owed and data:
+            self._owed -= (at := min(self._owed, size))
             pieces.append(Piece(CONTINUED, data[:at], whole=False))
         while size - at >= 5:
             start = at

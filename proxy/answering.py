@@ -17,7 +17,7 @@ from proxy.commands.syntax import first_word
 from proxy.implicit_block import ImplicitBlock
 from proxy.logs import audit
 from proxy.portals import Portals
-from proxy.relay import Relay, timing
+from proxy.relay import Relay, Timing
 from proxy.statements import Prepared, Routes
 from rewriter.refusal import Reason
 
@@ -36,7 +36,7 @@ class Answering:
         """For a simple query of one statement, whose turn has come."""
         relay, outcome = self._relay, await self.statement(query.body[:-1])
         if isinstance(outcome, PassThrough):
-            relay.forward(query.data, timing(outcome.on_answered))
+            relay.forward(query.data, Timing(outcome.on_answered))
         elif isinstance(outcome, PgError):
             relay.end_query()
         elif outcome.portal and not relay.in_transaction and not await self._commit():
@@ -71,7 +71,7 @@ class Answering:
         if isinstance(outcome, PassThrough):
             self._routes.bound = self._routes.last
             for piece in pieces:
-                relay.forward(piece.data, timing(outcome.on_answered) if piece is execute else None)
+                relay.forward(piece.data, Timing(outcome.on_answered) if piece is execute else None)
         elif isinstance(outcome, Answer):
             description = (outcome.description or _NO_DATA) * any(piece.tag == b"D" for piece in pieces)
             relay.client.write(_BIND_COMPLETE + description + outcome.rows + outcome.completion)

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 from pgwire.backend import IDLE, ready_for_query
 from pgwire.batch import OURS, Batch, Reply
+from pgwire.encodings import codec_of
 from pgwire.errors import PgError, SqlState
 from pgwire.framing import CONTINUED, Piece, Splitter
 from pgwire.frontend import FLUSH, PORTAL, STATEMENT, SYNC, Execute, close
@@ -26,15 +27,20 @@ _READING_SETTINGS = {
 }
 
 
-def timing(on_answered: Callable[[float], None]) -> Watcher:
-    """Tells how many seconds from now a request took to succeed."""
-    started = time.monotonic()
+class Timing:
+    """A watcher that tells how many seconds from now a request took to succeed."""
 
-    def watch(reply: Piece) -> None:
+    __slots__ = ("_on_answered", "_started")
+
+    def __init__(self, on_answered: Callable[[float], None]) -> None:
+        self._on_answered, self._started = on_answered, time.monotonic()
+
+    def __call__(self, reply: Piece) -> None:
         if reply.tag in (b"C", b"s"):
-            on_answered(time.monotonic() - started)
+            self.stop()
 
-    return watch
+    def stop(self) -> None:
+        self._on_answered(time.monotonic() - self._started)
 
 
 class Relay:
@@ -58,6 +64,10 @@ class Relay:
         return self.pipeline.status != IDLE
 
     @property
+    def codec(self) -> str:
+        return codec_of(self.settings.get(b"client_encoding", b"UTF8"))
+
+    @property
     def reads_sql_as_we_do(self) -> bool:
         """With SQL_ASCII nothing is converted, so the client speaks the server's encoding."""
         encoding = self.settings.get(b"client_encoding")
@@ -75,6 +85,25 @@ class Relay:
         self._outbox.clear()
 
     def receive(self, chunk: bytes) -> None:
+        if not self._passes_as_it_is(chunk):
+            self._sort_out(chunk)
+        if self._drained and not self._drained.done() and (self.pipeline.drained or self.pipeline.lost):
+            self._drained.set_result(None)
+
+    def _passes_as_it_is(self, chunk: bytes) -> bool:
+        """Most traffic is the whole successful reply to a simple query. Only its last message matters here."""
+        if not (awaited := self.pipeline.awaited_query) or self._unreported:
+            return False
+        (note,) = awaited
+        if (note is not None and type(note) is not Timing) or not self._splitter.is_all(chunk, b"TDC", ord("Z")):
+            return False
+        self.client.write(chunk)
+        self.pipeline.received(Piece(b"Z", chunk[-6:]))
+        if note and len(chunk) > 6:
+            note.stop()
+        return True
+
+    def _sort_out(self, chunk: bytes) -> None:
         relayed = []
         for piece in self._splitter.feed(chunk):
             tag, data = piece.tag, piece.data
@@ -95,8 +124,6 @@ class Relay:
                 data = replaced
             relayed.append(self._reports() + data if tag == b"Z" and data and self._unreported else data)
         self.client.write(b"".join(relayed))
-        if self._drained and not self._drained.done() and (self.pipeline.drained or self.pipeline.lost):
-            self._drained.set_result(None)
 
     async def drain(self) -> None:
         """Wait until the server has answered all that it is going to."""
@@ -132,7 +159,7 @@ class Relay:
         self.forward(SYNC, Reply() if answer else None)
 
     def tell(self, notice: PgError) -> None:
-        self.client.write(notice.encode())
+        self.client.write(notice.encode(self.codec))
 
     async def begin_statement(self) -> None:
         """Wait for this statement's turn. A cancel request until then was for an earlier one."""

@@ -18,10 +18,10 @@ from pgwire.frontend import PORTAL, STATEMENT, Bind, Execute, Parse, describe
 from proxy.answering import Answering
 from proxy.commands.console import CommandPortal, Console
 from proxy.commands.run import CommandRunner
-from proxy.commands.syntax import first_word, parse_commands
+from proxy.commands.syntax import COMMAND_WORDS, first_word
 from proxy.commands.tables import stand_in
-from proxy.query_string import QueryString, may_hold_a_later_select
-from proxy.relay import Relay, Watcher, timing
+from proxy.query_string import QueryString, may_hold_a_later_select, may_show_a_setting_later
+from proxy.relay import Relay, Timing, Watcher
 from proxy.statements import Prepared, Routes, Statements
 from rewriter.refusal import Reason
 
@@ -48,6 +48,7 @@ class Session:
         self._console = Console(relay, CommandRunner(relay, accelerator, cached_database=cached_database), self._routes)
         self._splitter = Splitter(bulk=b"d")
         self._inbox: deque[Piece] = deque()
+        self._is_full = False
         self._task: asyncio.Task[None] | None = None
         self._statements = Statements()
         self._bound_timing: Watcher | None = None  # For the Execute of the latest Bind, which was relayed.
@@ -75,8 +76,12 @@ class Session:
                 self._task = asyncio.create_task(work)
                 self._task.add_done_callback(self._resume)
         self.relay.flush()
-        waiting = len(self._inbox) > _MAX_WAITING or sum(len(piece.data) for piece in self._inbox) > _MAX_WAITING_BYTES
-        self.relay.client.hold("inbox is full", waiting and self._task is not None)
+        if (is_full := self._task is not None and self._is_inbox_full()) != self._is_full:
+            self._is_full = is_full
+            self.relay.client.hold("inbox is full", is_full)
+
+    def _is_inbox_full(self) -> bool:
+        return len(self._inbox) > _MAX_WAITING or sum(len(piece.data) for piece in self._inbox) > _MAX_WAITING_BYTES
 
     def _resume(self, task: asyncio.Task[None]) -> None:
         if task.cancelled():
@@ -115,29 +120,31 @@ class Session:
 
     def _on_query(self, piece: Piece) -> Work | None:
         self._statements.forget(b"")
-        sql = piece.body[:-1]
-        if self._can_intervene(piece) and piece.data.find(b"\0", 5) == len(piece.data) - 1:
-            if commands := parse_commands(sql):
+        sql = piece.data[5:-1]
+        if self._can_intervene(piece) and piece.data.find(0, 5) == len(piece.data) - 1:
+            word = first_word(sql)
+            if word in COMMAND_WORDS and (commands := self._console.commands_in(sql)):
                 return self._console.query(piece, commands)
-            if not (reason := self._why_not(sql, first_word(sql), in_string=True)):
-                return self._query(piece)
+            if not (reason := self._why_not(sql, word, in_string=True)) or may_show_a_setting_later(sql):
+                return self._query(piece, reason)
         else:
             reason = Reason.UNSUPPORTED_SQL
-        self._relay_query(piece, reason)
+        self._relay_query(piece, sql, reason)
         return None
 
-    async def _query(self, piece: Piece) -> None:
+    async def _query(self, piece: Piece, reason: Reason | None) -> None:
         await self.relay.begin_statement()
-        sql, string = piece.body[:-1], QueryString(self.relay, self._accelerator, self._answering, self._routes)
+        sql, store = piece.body[:-1], self._accelerator.store if self._cached_database else None
+        string = QueryString(self.relay, store, self._answering, self._console, self._routes)
         if parts := await string.parts(sql):
             await string.run(parts)
-        elif first_word(sql) in _READING_WORDS:
+        elif not reason and first_word(sql) in _READING_WORDS:
             await self._answering.query(piece)
         else:
-            self._relay_query(piece, Reason.NOT_A_SELECT)
+            self._relay_query(piece, sql, reason or Reason.NOT_A_SELECT)
 
-    def _relay_query(self, piece: Piece, reason: Reason) -> None:
-        sql, fetched = piece.body[:-1], None
+    def _relay_query(self, piece: Piece, sql: bytes, reason: Reason) -> None:
+        fetched = None
         if self._portals.by_name:
             fetched = self._portals.fetched_by(sql)
             self._portals.forget(b"")
@@ -153,10 +160,10 @@ class Session:
         parse = Parse.decode(piece.body)
         prepared = Prepared(parse, first_word(parse.sql))
         message = piece.data
-        if commands := parse_commands(parse.sql, only_one=True):
+        if prepared.word in COMMAND_WORDS and (commands := self._console.commands_in(parse.sql, only_one=True)):
             prepared.command = commands[0]
             message = Parse(parse.name, stand_in(commands[0].verb), parse.types).encode()
-        if commands or (prepared.word in _READING_WORDS + _FETCHING_WORDS and len(parse.sql) <= MAX_SQL_BYTES):
+        if prepared.command or (prepared.word in _READING_WORDS + _FETCHING_WORDS and len(parse.sql) <= MAX_SQL_BYTES):
             self._statements.remember(prepared)
         elif self._portals.by_name:
             self._portals.forget_replaced(parse.sql)
@@ -232,8 +239,7 @@ class Session:
         return None
 
     def _timing(self, sql: bytes, reason: Reason) -> Watcher | None:
-        is_miss = reason in (Reason.NO_CACHE, Reason.PIPELINE)
-        return timing(partial(self._accelerator.misses.add_relayed, sql, reason)) if is_miss else None
+        return Timing(partial(self._accelerator.misses.add_relayed, sql, reason)) if reason is Reason.NO_CACHE else None
 
     def _forget_portal(self, portal: bytes) -> None:
         self._console.portals.pop(portal, None)

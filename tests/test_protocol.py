@@ -231,6 +231,24 @@ def test_script(shared_sales, name):
         assert route in (None, proxied.route())
 
 
+def test_a_query_string_can_ask_for_its_route(shared_sales):
+    with shared_sales.connect(**FORCE) as client:
+        assert client.value(f"{TOTALS}; SHOW pgwide.last_route") == "cache:c"
+        assert client.value("BEGIN; SAVEPOINT a; show pgwide.last_route") == "cache:c"
+        assert client.value("SELECT 1; SHOW pgwide.last_route") == "postgres:no_cache"
+
+
+@pytest.mark.parametrize(("encoding", "codec", "name"), [("LATIN1", "latin1", "é"), ("SJIS", "cp932", "表")])
+def test_commands_speak_the_clients_encoding(shared_sales, encoding, codec, name):
+    with shared_sales.connect(client_encoding=encoding) as client:
+        spoken = name.encode(codec)
+        assert spoken in client.simple(b"DROP CACHE " + spoken).error["M"].encode(errors="surrogateescape")
+        client.must(b"CREATE CACHE %s FOR TABLE city" % spoken)
+        assert spoken in [row[0] for row in client.must("SHOW CACHES").rows]
+        assert client.must(f"EXPLAIN CACHE {TOTALS}").text[0] == ("route", "postgres:session_setting")
+    shared_sales.proxied.must(f"DROP CACHE {name}")
+
+
 def test_the_failed_attempts_of_those_scripts_do_fail(shared_sales):
     assert shared_sales.check(FALLS_BACK, "postgres:error").error is None
 

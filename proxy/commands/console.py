@@ -4,6 +4,7 @@ In the extended one, PostgreSQL is given a stand-in to parse, bind and describe,
 lifetimes are its own. Only the Execute is answered here.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from accelerator.accelerator import postgres_route
@@ -13,7 +14,7 @@ from pgwire.errors import PgError
 from pgwire.framing import Piece
 from pgwire.frontend import Execute
 from proxy.commands.run import CommandRunner
-from proxy.commands.syntax import Command, Verb
+from proxy.commands.syntax import Command, Verb, parse_commands
 from proxy.commands.tables import Result, fields_of
 from proxy.relay import Relay
 from proxy.statements import Prepared, Routes
@@ -37,11 +38,21 @@ class Console:
             self._relay.forward(query.data)
             return
         for command in commands:
-            if not (result := await self._run(command)):
+            if not await self.answer(command):
                 break
-            fields = fields_of(command.verb)
-            self._relay.client.write((row_description(fields) if fields else b"") + result.take(0, ()))
         self._relay.end_query()
+
+    async def answer(self, command: Command) -> bool:
+        """As one statement of a simple query. False if it failed."""
+        if result := await self._run(command):
+            description = row_description(fields) if (fields := fields_of(command.verb)) else b""
+            self._relay.client.write(description + result.take(0, (), self._relay.codec))
+        return result is not None
+
+    def commands_in(self, sql: bytes, *, only_one: bool = False) -> list[Command]:
+        with suppress(UnicodeError):  # The parser words that complaint.
+            sql = sql.decode(self._relay.codec).encode()
+        return parse_commands(sql, only_one=only_one)
 
     async def execute(self, execute: Execute) -> None:
         portal = self.portals[execute.portal]
@@ -51,7 +62,7 @@ class Console:
         if portal.result is None and portal.prepared.command:
             portal.result = await self._run(portal.prepared.command, execute)
         if portal.result:
-            self._relay.client.write(portal.result.take(execute.max_rows, portal.formats))
+            self._relay.client.write(portal.result.take(execute.max_rows, portal.formats, self._relay.codec))
 
     async def _takes_its_turn(self) -> bool:
         await self._relay.begin_statement()

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from accelerator.accelerator import Accelerator
+from accelerator.accelerator import Accelerator, explained_refusal
 from accelerator.detour import Detour, deadline, interruptible
 from accelerator.probe import read_mode, read_staleness
 from catalog.tables import quote_identifier
@@ -15,7 +15,7 @@ from proxy.commands.status import built_notice, describe, file_notice
 from proxy.commands.syntax import Command, Verb
 from proxy.commands.tables import Result
 from proxy.relay import Relay
-from rewriter.refusal import Refusal
+from rewriter.refusal import Reason, Refusal
 from store.snapshot import SNAPSHOT_SQL, Snapshot
 
 # A definition is read under these settings of its creator's, at every build.
@@ -69,6 +69,10 @@ class CommandRunner:
             )
         try:
             if command.verb is Verb.EXPLAIN:
+                if not self._relay.reads_sql_as_we_do:
+                    hint = "SET client_encoding = 'UTF8'; SET standard_conforming_strings = on."
+                    refusal = Refusal(Reason.SESSION_SETTING, "This session spells its statements differently.", hint)
+                    return Result("EXPLAIN", explained_refusal(refusal))
                 return Result("EXPLAIN", await self._accelerator.explain(self._relay, command.select.encode()))
             return await self._administer(command, await self._authorised_caller())
         except PgError as error:
@@ -145,10 +149,10 @@ class CommandRunner:
         return "" if not reply.pieces else (reply.rows[0][0] or b"").decode(errors="replace")
 
     async def _ask(self, sql: str, *values: str) -> list[str]:
-        batch = Batch()
+        batch, codec = Batch(), self._relay.codec
         batch.tidy()
-        reply = batch.run(sql.encode(), bind=Bind(values=tuple(value.encode() for value in values)))
+        reply = batch.run(sql.encode(), bind=Bind(values=tuple(value.encode(codec, "replace") for value in values)))
         await self._relay.exchange(batch)
         if batch.error:
             raise batch.error
-        return [(cell or b"").decode(errors="replace") for cell in reply.rows[0]]
+        return [(cell or b"").decode(codec, "replace") for cell in reply.rows[0]]

@@ -51,6 +51,7 @@ _MAX_NAME_BYTES = 63
 _GAP = re.compile(rb"\s*(?:--[^\n\r]*|(/\*))?")
 _COMMENT_EDGE = re.compile(rb"/\*|\*/")
 _WORD = re.compile(rb'"?([\w$\x80-\xff]+)|\(')
+_PLAIN_WORD = re.compile(rb"(\w+) ")
 _OPENINGS = {
     b"create": (b"cache",),
     b"drop": (b"cache",),
@@ -59,6 +60,7 @@ _OPENINGS = {
     b"explain": (b"cache",),
     b"show": (b"cache", b"caches", b"pgwide"),
 }
+COMMAND_WORDS = frozenset(_OPENINGS)
 _OWN_SETTINGS = {
     "pgwide.last_route": Verb.SHOW_ROUTE,
     "pgwide.mode": Verb.SHOW_MODE,
@@ -68,7 +70,8 @@ _LEAST_INTERVAL_SECONDS = 1
 
 
 def first_word(sql: bytes) -> bytes:
-    return _next_word(sql, 0)[0]
+    plain = _PLAIN_WORD.match(sql)
+    return plain[1].lower() if plain else _next_word(sql, 0)[0]
 
 
 def parse_commands(sql: bytes, *, only_one: bool = False) -> list[Command]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 
 from catalog.types import INT8, TEXT
 from pgwire.backend import Field, command_complete, data_row
@@ -51,15 +52,16 @@ class Result:
     def __init__(self, tag: str, rows: Iterable[tuple[Cell, ...]] = ()) -> None:
         self._tag, self._rows = tag, deque(rows)
 
-    def take(self, max_rows: int, formats: tuple[int, ...]) -> bytes:
+    def take(self, max_rows: int, formats: tuple[int, ...], codec: str) -> bytes:
         """The reply to one Execute."""
         count = min(max_rows, len(self._rows)) if max_rows > 0 else len(self._rows)
         rows = (self._rows.popleft() for _ in range(count))
-        data = b"".join(data_row(tuple(map(_encode, row, each_format(formats, len(row))))) for row in rows)
+        encode = partial(_encode, codec)
+        data = b"".join(data_row(tuple(map(encode, row, each_format(formats, len(row))))) for row in rows)
         return data + (frame(b"s") if self._rows else command_complete(self._tag))
 
 
-def _encode(cell: Cell, format_: int) -> bytes | None:
+def _encode(codec: str, cell: Cell, format_: int) -> bytes | None:
     if isinstance(cell, int) and format_ == BINARY:
         return cell.to_bytes(8, "big", signed=True)
-    return None if cell is None else str(cell).encode()
+    return None if cell is None else str(cell).encode(codec, "replace")

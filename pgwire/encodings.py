@@ -1,0 +1,24 @@
+"""Client encodings, for the few texts that the proxy reads or writes itself. All else is relayed as bytes."""
+
+import codecs
+from functools import lru_cache
+
+# Those whose names Python does not know, or takes for another encoding.
+_CODECS = {
+    "KOI8R": "koi8_r",
+    "KOI8U": "koi8_u",
+    "SJIS": "cp932",
+    "UHC": "cp949",
+    "BIG5": "cp950",
+    "EUC_CN": "gb2312",
+}
+
+
+@lru_cache(64)
+def codec_of(encoding: bytes) -> str:
+    """SQL_ASCII converts nothing, so it is taken to be UTF-8. One that Python lacks gets only ASCII."""
+    name = encoding.decode(errors="replace")
+    try:
+        return codecs.lookup("utf_8" if name == "SQL_ASCII" else _CODECS.get(name, name.replace("WIN", "cp"))).name
+    except LookupError:
+        return "ascii"
