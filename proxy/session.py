@@ -53,6 +53,10 @@ class Session:
         self._statements = Statements()
         self._bound_timing: Watcher | None = None  # For the Execute of the latest Bind, which was relayed.
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._task or self._inbox or self.relay.in_transaction) and self.relay.pipeline.between_statements
+
     def receive(self, chunk: bytes) -> None:
         self._inbox += self._splitter.feed(chunk)
         self._pump()
