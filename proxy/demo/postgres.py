@@ -43,15 +43,18 @@ def free_port() -> int:
 class ThrowawayServer:
     """A UTF8, locale C cluster whose superuser is `postgres`. Entering starts it; leaving removes it.
 
-    `settings` are added to postgresql.conf, and `hba` replaces pg_hba.conf. Data and port survive
-    `stop` and `start`.
+    `settings` are added to postgresql.conf, and `hba` replaces pg_hba.conf. `files`, such as a
+    certificate and its key, are put in the data directory. Data and port survive `stop` and `start`.
     """
 
-    def __init__(self, settings: Mapping[str, str] = {}, hba: str | None = None) -> None:
+    def __init__(
+        self, settings: Mapping[str, str] = {}, hba: str | None = None, files: Mapping[str, bytes] = {}
+    ) -> None:
         self.bin_dir = find_programs()
         self.port = free_port()
         self._settings = {**_DEFAULT_SETTINGS, **settings}
         self._hba = _TRUST_LOOPBACK if hba is None else hba
+        self._files = files
         self._account = _unprivileged_account()
         self._postmaster: subprocess.Popen[bytes] | None = None
 
@@ -126,6 +129,11 @@ class ThrowawayServer:
             raise self._failure("initdb failed")
         self.log_path.unlink()  # Its chatter would bury the reason for a failed start.
         (self.data_dir / "pg_hba.conf").write_text(self._hba, encoding="utf-8")
+        for name, content in self._files.items():
+            (file := self.data_dir / name).touch(0o600)
+            file.write_bytes(content)
+            if self._account:
+                os.chown(file, *self._account)
         with (self.data_dir / "postgresql.conf").open("a", encoding="utf-8") as conf:
             for name, value in self._settings.items():
                 escaped = value.replace("\\", "\\\\").replace("'", "''")

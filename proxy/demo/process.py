@@ -90,20 +90,19 @@ class ProxyProcess:
             raise
 
     def stop(self) -> None:
-        """Send SIGTERM and wait. A proxy that ignores it is killed, and reported."""
+        """Send SIGINT, which waits for no client, and wait. A proxy that ignores it is killed, and reported."""
         try:
-            self._end(signal.SIGTERM)
+            self._end(signal.SIGINT)
         except subprocess.TimeoutExpired:
             self.kill()
-            raise self.failure("the proxy did not stop on SIGTERM") from None
+            raise self.failure("the proxy did not stop on SIGINT") from None
 
     def kill(self) -> None:
         self._end(signal.SIGKILL)
 
-    def wait(self) -> None:
-        """Block until the proxy ends by itself."""
-        if self._running:
-            self._running[0].wait()
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Block until the proxy ends by itself, and return its exit status."""
+        return self._running[0].wait(timeout) if self._running else None
 
     def failure(self, fact: str) -> ServerError:
         """An error that states `fact` and quotes the end of the log."""
