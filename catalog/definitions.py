@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import secrets
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import StrEnum
@@ -87,6 +88,14 @@ class DataDirectory:
 
     def close(self) -> None:
         os.close(self._lock)
+
+    def make_private(self) -> bool:
+        """Shut other accounts out, and tell whether they are. Another's directory, or one like /tmp, is left alone."""
+        status = self.path.stat()
+        if status.st_mode & 0o077 and status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX:
+            with suppress(OSError):  # Some file systems have no modes.
+                self.path.chmod(0o700)
+        return not self.path.stat().st_mode & 0o077
 
     def load(self) -> list[Definition]:
         """A file that cannot be read stops the proxy, so that it is never overwritten."""
