@@ -30,6 +30,11 @@ def _option(metavar: str, help_: str) -> typer.models.OptionInfo:
     return option
 
 
+def _switch(help_: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(help=help_, show_default=False)
+    return option
+
+
 UpstreamOption = Annotated[str | None, _option("URL", "The database to cache, and the role that loads it.")]
 DataDirOption = Annotated[Path | None, _option("DIR", "Definitions and cached data. Default: pgwide-data.")]
 ConfigOption = Annotated[
@@ -57,6 +62,17 @@ def serve(
     ] = None,
     max_slot_lag: Annotated[str | None, _option("SIZE", "Give up a slot that holds more WAL. Default: 4GB.")] = None,
     publication: Annotated[str | None, _option("NAME", "Use this publication, and create none.")] = None,
+    tls_cert: Annotated[Path | None, _option("FILE", "The certificate chain that clients are shown, in PEM.")] = None,
+    tls_key: Annotated[Path | None, _option("FILE", "Its private key. Default: in the certificate's file.")] = None,
+    client_tls: Annotated[
+        str | None, _option("MODE", "require, allow or auto: required of remote clients if PostgreSQL needs it.")
+    ] = None,
+    allow_trust: Annotated[bool | None, _switch("Admit remote clients whom PostgreSQL asks for no password.")] = None,
+    max_connections: Annotated[str | None, _option("COUNT", "Refuse further clients. Default: 5000.")] = None,
+    login_timeout: Annotated[str | None, _option("TIME", "For a whole login, TLS included. Default: 60s.")] = None,
+    drain_timeout: Annotated[str | None, _option("TIME", "For work in progress at SIGTERM. Default: 20s.")] = None,
+    audit_log: Annotated[bool | None, _switch("Log each read that a cache answers.")] = None,
+    log_literals: Annotated[bool | None, _switch("Keep the literals of statements that are logged.")] = None,
     config: ConfigOption = None,
 ) -> None:
     """Run the proxy. Each option is also a PGWIDE_* variable and a key in the --config file."""
@@ -71,6 +87,15 @@ def serve(
             slot=slot,
             max_slot_lag=max_slot_lag,
             publication=publication,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            client_tls=client_tls,
+            allow_trust=allow_trust,
+            max_connections=max_connections,
+            login_timeout=login_timeout,
+            drain_timeout=drain_timeout,
+            audit_log=audit_log,
+            log_literals=log_literals,
         )
         uvloop.run(run_server(settings))
 

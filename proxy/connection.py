@@ -1,40 +1,59 @@
-"""One client, from its first byte to its last. PostgreSQL conducts the login; it is only relayed."""
+"""One client, from its first byte to its last."""
 
 import asyncio
 import logging
+import ssl
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pgwire.errors import PgError, SqlState
 from pgwire.framing import ProtocolError
-from pgwire.frontend import CANCEL_REQUEST, GSS_REQUEST, SSL_REQUEST, Startup
+from pgwire.frontend import CANCEL_REQUEST, Startup
+from proxy.certificates import reason_for
+from proxy.channel import Channel
 from proxy.endpoint import Endpoint
+from proxy.login import RefusedByPostgres
+from proxy.negotiation import negotiate
 from proxy.relay import Relay
 from proxy.session import Session
+from proxy.settings import Address
 
 if TYPE_CHECKING:
     from proxy.server import Server
 
 log = logging.getLogger(__name__)
 
-_STARTUP_SECONDS = 60
+_MAX_NAME = 63  # PostgreSQL cuts a longer name short before it looks it up.
+
+
+def shutdown_error() -> PgError:
+    return PgError(SqlState.ADMIN_SHUTDOWN, "terminating connection because pgwide is stopping")
 
 
 class Connection:
     def __init__(self, proxy: "Server") -> None:
-        self.client = Endpoint(self._on_startup_data, self.close)
+        channel = Channel()
+        self.client = channel.endpoint
+        self.client.is_watched = True
         self.session: Session | None = None
+        self.user = ""  # As the startup packet claims. Once there is a session, PostgreSQL has accepted it.
+        self.cancel_key: bytes | None = None
+        self.is_replication = False
         self._proxy = proxy
         self._server: Endpoint | None = None
-        self._buffer = bytearray()
-        self._opening: asyncio.Task[None] | None = None
-        self._timer = asyncio.get_running_loop().call_later(_STARTUP_SECONDS, self.close)
+        self._is_closed = False
+        self._opening: asyncio.Task[None] | None = asyncio.create_task(self._open(channel))
+
+    @property
+    def address(self) -> Address | None:
+        """The client's. Unknown only if it was gone by the time it was accepted."""
+        return Address(*self.client.address) if self.client.address else None
 
     def close(self, error: PgError | None = None) -> None:
-        if self not in self._proxy.connections:
+        if self._is_closed:
             return
-        self._proxy.connections.remove(self)
-        self._timer.cancel()
+        self._is_closed = True
+        self._proxy.forget(self)
         if error:
             error.severity = "FATAL"
             self.client.write(error.encode())
@@ -45,49 +64,71 @@ class Connection:
         for endpoint in filter(None, (self.client, self._server)):
             endpoint.close()
 
-    def _on_startup_data(self, chunk: bytes) -> None:
-        self._buffer += chunk
-        try:
-            while not self._opening and (packet := Startup.take(self._buffer)):
-                if packet.code in (SSL_REQUEST, GSS_REQUEST):
-                    self.client.write(b"N")
-                else:
-                    self.client.hold("connecting", True)
-                    self._opening = asyncio.create_task(self._open(packet))
-        except ProtocolError as error:
-            self.close(PgError(SqlState.PROTOCOL_VIOLATION, str(error)))
+    def close_if_idle(self) -> None:
+        if self.session and self.session.is_idle and self.client.is_flushed:
+            self.close(shutdown_error())
 
-    async def _open(self, packet: Startup) -> None:
-        if packet.code == CANCEL_REQUEST:  # The keys are PostgreSQL's own, so it gets the request too.
-            self._proxy.cancel(packet.body)
-        server = Endpoint(lambda _: None, self.close)
+    async def _open(self, client: Channel) -> None:
+        refusal, seconds = None, self._proxy.logins.settings.login_timeout
         try:
-            await self._proxy.connect_upstream(server)
-        except OSError as error:
-            log.warning("could not connect to PostgreSQL: %s", error)
-            detail = error.strerror or "The connection timed out."
-            self.close(PgError(SqlState.CONNECTION_FAILURE, "pgwide could not connect to PostgreSQL", detail=detail))
-            return
-        self._server = server
-        server.write(packet.encode())
-        if packet.code == CANCEL_REQUEST:
-            return
-        self._timer.cancel()  # From here PostgreSQL's authentication_timeout applies.
+            async with asyncio.timeout(seconds) as deadline:
+                packet = await negotiate(client, self._proxy.logins.identity)
+                if packet.code == CANCEL_REQUEST:  # It is carried out even if its sender has not waited.
+                    await self._proxy.cancel(packet.body)
+                elif not client.is_closed:
+                    await self._log_in(client, packet)
+        except PgError as error:
+            refusal = error
+        except ProtocolError as error:
+            refusal = PgError(SqlState.PROTOCOL_VIOLATION, str(error))
+        except ssl.SSLError as error:
+            log.warning("could not accept TLS from %s: %s", self.address, reason_for(error))
+        except (OSError, RefusedByPostgres):
+            if deadline.expired():
+                detail = f"A login may take {seconds:g} seconds."
+                refusal = PgError(SqlState.QUERY_CANCELED, "canceling authentication due to timeout", detail=detail)
+        except Exception:
+            log.exception("closing a connection after an internal error")
+            self.close()
+        self._opening = None
+        if refusal:
+            detail = f". {refusal.detail}" if refusal.detail else ""
+            log.warning("refused user %r from %s: %s%s", self.user, self.address, refusal, detail)
+        if not self.session:
+            self.close(refusal)
+
+    async def _log_in(self, client: Channel, packet: Startup) -> None:
         parameters, accelerator = packet.parameters, self._proxy.accelerator
+        self.user = parameters.get(b"user", b"")[:_MAX_NAME].decode(errors="replace")
+        self.is_replication = parameters.get(b"replication", b"0").lower() not in (b"0", b"false", b"off", b"no")
+        self._proxy.admit(self)
+        client.on_close = self.close
+        try:
+            server, welcome = await self._proxy.logins.log_in(client, packet)
+        except OSError as error:
+            reason = reason_for(error)
+            detail = f"{reason[:1].upper()}{reason[1:]}."
+            raise PgError(
+                SqlState.CONNECTION_FAILURE, "pgwide could not connect to PostgreSQL", detail=detail
+            ) from None
+        self._server = server.endpoint
         database = parameters.get(b"database") or parameters.get(b"user")
-        cached = database == accelerator.store.upstream.database.encode() and b"replication" not in parameters
-        relay = Relay(self.client, server)
+        cached = database == accelerator.store.upstream.database.encode() and not self.is_replication
+        relay = Relay(self.client, self._server)
         self.session = Session(relay, accelerator, cached_database=cached)
-        self.client.peer, server.peer = server, self.client
-        self.client.on_data, server.on_data = (
-            self._guarded(self.session.receive),
-            self._guarded(relay.receive),
-        )
-        self.client.hold("connecting", False)
-        self.client.on_data(bytes(self._buffer))
+        self.client.peer, self._server.peer = self._server, self.client
+        relay.receive(welcome)
+        self.cancel_key = relay.cancel_key
+        self._proxy.register(self)
+        server.hand_over(self._guarded(relay.receive), self.close)
+        client.hand_over(self._guarded(self.session.receive), self.close)
 
     def _guarded(self, receive: Callable[[bytes], None]) -> Callable[[bytes], None]:
         def guarded(chunk: bytes) -> None:
+            if self._proxy.is_draining:  # Or a client that never pauses would never be found idle.
+                self.close_if_idle()
+            if self._is_closed:
+                return
             try:
                 receive(chunk)
             except ProtocolError as error:

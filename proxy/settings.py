@@ -1,15 +1,24 @@
 """Settings. Each is a flag, a PGWIDE_* variable and a TOML key, which override one another in that order."""
 
-import os
 import re
 import tomllib
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
-from urllib.parse import parse_qs, unquote, urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, SecretStr, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from catalog.durations import parse_duration
+from proxy.upstream_url import UpstreamUrl
 from store.replication.options import SlotKind
 
 _UNITS = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30, "tb": 1 << 40}
@@ -17,6 +26,12 @@ _UNITS = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30, "tb": 1 << 40}
 
 class StartupError(Exception):
     """The proxy cannot start. The message is one line, for the operator."""
+
+
+class ClientTls(StrEnum):
+    AUTO = "auto"  # A remote client without TLS gets none to PostgreSQL either, so pg_hba.conf judges it as it is.
+    ALLOW = "allow"
+    REQUIRE = "require"
 
 
 class Address(NamedTuple):
@@ -44,24 +59,17 @@ def _size(least_megabytes: int) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-def _upstream_address(url: str) -> Address:
-    """Never quotes the URL, which may hold a password."""
-    parts = urlsplit(url)
-    options = {name: values[-1] for name, values in parse_qs(parts.query).items()}
-    if parts.scheme not in ("postgresql", "postgres"):
-        raise ValueError("expected a URL such as postgresql://role@host:5432/database")
-    if options.get("sslmode", os.environ.get("PGSSLMODE")) in ("require", "verify-ca", "verify-full"):
-        raise ValueError("sslmode demands TLS, and clients' connections to PostgreSQL do not use it")
-    authority = parts.netloc.rpartition("@")[2]
-    # A socket directory is written escaped, and `hostname` would fold its case.
-    written = unquote(authority.partition(":")[0]) if authority.startswith("%") else parts.hostname
-    host = written or options.get("host") or os.environ.get("PGHOST")
-    if not host or "," in host + authority:
-        raise ValueError("the URL must name exactly one host")
-    try:
-        return Address(host, parts.port or int(options.get("port") or os.environ.get("PGPORT") or 5432))
-    except ValueError:
-        raise ValueError("the URL's port is not valid; if the password has special characters, escape them") from None
+def _seconds(least: float) -> BeforeValidator:
+    def parse(text: object) -> float:
+        if not least <= (seconds := parse_duration(str(text))) <= 86_400:
+            raise ValueError(f'expected a time between {least:g}s and a day, such as 30s, not "{text}"')
+        return seconds
+
+    return BeforeValidator(parse)
+
+
+_Path = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_any_case = BeforeValidator(lambda text: str(text).strip().lower())
 
 
 class Settings(BaseSettings):
@@ -69,21 +77,42 @@ class Settings(BaseSettings):
 
     upstream: SecretStr
     listen: Annotated[Address, NoDecode, BeforeValidator(parse_address)] = Address("127.0.0.1", 6543)
-    data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Path("pgwide-data")
+    data_dir: _Path = Path("pgwide-data")
     engine_memory: Annotated[int, _size(128)] = "4GB"  # type: ignore[assignment]
-    slot: Annotated[SlotKind, BeforeValidator(lambda text: str(text).strip().lower())] = SlotKind.AUTO
+    slot: Annotated[SlotKind, _any_case] = SlotKind.AUTO
     max_slot_lag: Annotated[int, _size(1)] = "4GB"  # type: ignore[assignment]
     publication: str | None = None
+    tls_cert: _Path | None = None
+    tls_key: _Path | None = None
+    client_tls: Annotated[ClientTls, _any_case] = ClientTls.AUTO
+    allow_trust: bool = False
+    max_connections: PositiveInt = 5_000
+    login_timeout: Annotated[float, _seconds(0.1)] = 60
+    drain_timeout: Annotated[float, _seconds(0)] = 20
+    audit_log: bool = False
+    log_literals: bool = False
 
     @field_validator("upstream")
     @classmethod
     def _check_upstream(cls, url: SecretStr) -> SecretStr:
-        _upstream_address(url.get_secret_value())
+        UpstreamUrl.parse(url.get_secret_value())
         return url
+
+    @field_validator("tls_key", "client_tls")
+    @classmethod
+    def _check_certificate(cls, value: object, info: ValidationInfo) -> object:
+        if (isinstance(value, Path) or value is ClientTls.REQUIRE) and not info.data.get("tls_cert"):
+            raise ValueError("it needs a certificate: pass --tls-cert")
+        return value
+
+    @property
+    def upstream_url(self) -> UpstreamUrl:
+        return UpstreamUrl.parse(self.upstream.get_secret_value())
 
     @property
     def upstream_address(self) -> Address:
-        return _upstream_address(self.upstream.get_secret_value())
+        url = self.upstream_url
+        return Address(url.host, url.port)
 
 
 def load_settings(config: Path | None, **flags: object) -> Settings:
