@@ -1,13 +1,20 @@
 """A proxy that cannot start says why in one line."""
 
+import os
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
-from proxy.settings import load_settings
+from catalog.definitions import DataDirectory
+from proxy.login import Logins
+from proxy.settings import StartupError, load_settings
+from tests.support.database import Database
+from tests.support.waiting import wait_until
 
 
 def refusal(*args):
@@ -70,3 +77,66 @@ def test_other_files_in_the_data_directory_are_kept(sales):
     (mine := sales.data_dir / "engine").mkdir()
     sales.restart_proxy()
     assert mine.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ({"client_tls": "require"}, "invalid client-tls: it needs a certificate"),
+        ({"tls_key": "server.key"}, "invalid tls-key: it needs a certificate"),
+        ({"tls_cert": "missing.crt"}, "cannot use certificate .* No such file"),
+        ({"tls_cert": __file__}, "cannot use certificate .* PEM"),
+        ({"max_connections": "0"}, "invalid max-connections"),
+        ({"login_timeout": "0"}, "invalid login-timeout"),
+        ({"drain_timeout": "soon"}, "invalid drain-timeout"),
+        ({"upstream": "postgresql://h/d?sslmode=always"}, "sslmode must be one of"),
+        ({"upstream": "postgresql://h/d?sslmode=verify-ca&sslrootcert=/missing"}, "cannot use root certificate"),
+        ({"upstream": "postgresql://h/d?sslmode=require&sslrootcert=system"}, "needs sslmode=verify-full"),
+        ({"upstream": "postgresql://h/d?sslnegotiation=direct"}, "needs sslmode=require"),
+    ],
+)
+def test_bad_setting_for_connections(flags, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        Logins(load_settings(None, **{"upstream": "postgresql://h/d"} | flags))
+
+
+def test_switches_and_times(tmp_path, monkeypatch):
+    (config := tmp_path / "pgwide.toml").write_text("audit-log = true\nallow_trust = true\ndrain_timeout = 5")
+    monkeypatch.setenv("PGWIDE_LOGIN_TIMEOUT", "2 min")
+    settings = load_settings(config, upstream="postgresql://h/d", allow_trust=False, audit_log=None)
+    assert (settings.audit_log, settings.log_literals, settings.allow_trust) == (True, False, False)
+    assert (settings.drain_timeout, settings.login_timeout) == (5, 120)
+
+
+@pytest.mark.parametrize(
+    "password", ["a@secret", "1/secret", "1?secret", "1#secret", "[secret]", "a@secret/b", "secret℀"]
+)
+def test_an_unescaped_password_is_not_quoted(password):
+    with pytest.raises(StartupError, match="escape them") as raised:
+        load_settings(None, upstream=f"postgresql://u:{password}@h/d")
+    assert "secret" not in str(raised.value)
+
+
+def test_libpq_is_given_no_password_that_it_would_quote():
+    settings = load_settings(None, upstream="postgresql://u:100% secret%21@h/d")
+    assert conninfo_to_dict(settings.upstream_url.for_service)["password"] == "100% secret!"
+    assert "secret" not in repr((settings, settings.upstream_url))
+
+
+def test_data_files_are_private_whatever_the_umask_and_the_directory(server, tmp_path):
+    tmp_path.chmod(0o755)
+    umask = os.umask(0)
+    try:
+        with Database(server, tmp_path) as db:
+            db.direct.must("CREATE TABLE facts AS SELECT 1 AS n")
+            db.proxied.must("CREATE CACHE exported USING parquet AS SELECT n, count(*) FROM facts GROUP BY n")
+            wait_until((tmp_path / "parquet/exported/data.parquet").exists)
+    finally:
+        os.umask(umask)
+    assert [path for path in [tmp_path, *tmp_path.rglob("*")] if path.stat().st_mode & 0o077] == []
+
+
+def test_a_directory_shared_like_tmp_keeps_its_mode(tmp_path):
+    tmp_path.chmod(0o1777)
+    with closing(DataDirectory(tmp_path)) as directory:
+        assert not directory.make_private()
