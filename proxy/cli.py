@@ -1,6 +1,5 @@
 """The `pgwide` command."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import uvloop
 
 from catalog.definitions import DataDirectoryError
 from pgwire.errors import PgError
+from proxy import logs
 from proxy.cleanup import remove_everything
 from proxy.demo import tour
 from proxy.server import serve as run_server
@@ -76,7 +76,6 @@ def serve(
     config: ConfigOption = None,
 ) -> None:
     """Run the proxy. Each option is also a PGWIDE_* variable and a key in the --config file."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with _failing_in_one_line():
         settings = load_settings(
             config,
@@ -97,6 +96,7 @@ def serve(
             audit_log=audit_log,
             log_literals=log_literals,
         )
+        logs.configure(audit_log=settings.audit_log, log_literals=settings.log_literals)
         uvloop.run(run_server(settings))
 
 

@@ -30,7 +30,7 @@ def audit(relay: Relay, answer: Answer, request: Request) -> None:
         "route": answer.route,
         "user": _text(relay.settings.get(b"session_authorization")),
         "role": answer.role,
-        "client": relay.client.transport.get_extra_info("peername", ("",))[0],
+        "client": relay.client.address and relay.client.address[0],
         "backend_pid": int.from_bytes((relay.cancel_key or b"")[:4], "big"),
         "application": _text(relay.settings.get(b"application_name")),
         "statement": answer.shape,
