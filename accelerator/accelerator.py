@@ -70,6 +70,7 @@ class PassThrough:
     reason: Reason
     on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
     has_probed: bool = False  # Then the server has not had a Sync.
+    deadline: float | None = None  # On the event loop's clock, if statement_timeout would come too late.
 
 
 @lru_cache
@@ -90,10 +91,10 @@ class Accelerator:
 
     async def answer(self, client: ClientConnection, request: Request) -> Answer | PassThrough:
         """Raises PgError if the statement has failed for good."""
-        parsed, started = None, time.monotonic()
+        parsed, started, detour = None, time.monotonic(), Detour(client)
         try:
             parsed = await self._planner.parse(request.sql)
-            return await self._from_cache(client, request, parsed)
+            return await self._from_cache(detour, request, parsed)
         except Refusal as refusal:
             if parsed is None:
                 return PassThrough(refusal.reason, partial(self.misses.add_relayed, request.sql, refusal.reason))
@@ -112,11 +113,11 @@ class Accelerator:
                 history.timed_in_postgres(constants, seconds)
             self.misses.add(miss, wasted + seconds)
 
-        return PassThrough(miss.reason, on_answered, has_probed=True)
+        return PassThrough(miss.reason, on_answered, has_probed=True, deadline=detour.shortened_deadline)
 
-    async def _from_cache(self, client: ClientConnection, request: Request, parsed: Parsed) -> Answer:
+    async def _from_cache(self, detour: Detour, request: Request, parsed: Parsed) -> Answer:
         with HeadStart(self.store.engine, parsed.guess) as head_start:
-            async with _detour(client) as detour:
+            async with _abandoned_on_failure(detour):
                 execution, reduced = await self._reduce(detour, request, parsed, head_start, explaining=False)
                 finish = await execution.finish([column for _, columns in reduced for column in columns])
         detour.raise_if_interrupted()
@@ -131,7 +132,7 @@ class Accelerator:
         try:
             parsed = await self._planner.parse(sql)
             with HeadStart(self.store.engine, parsed.guess) as head_start:
-                async with _detour(client) as detour:
+                async with _abandoned_on_failure(detour := Detour(client)):
                     execution, reduced = await self._reduce(detour, Request(sql), parsed, head_start, explaining=True)
                     detour.next_batch.tidy()
                     await detour.send(last=True)
@@ -215,11 +216,10 @@ class Accelerator:
 
 
 @asynccontextmanager
-async def _detour(client: ClientConnection) -> AsyncIterator[Detour]:
+async def _abandoned_on_failure(detour: Detour) -> AsyncIterator[None]:
     """Whatever goes wrong on our side, bugs included, costs the client speed and nothing else."""
-    detour = Detour(client)
     try:
-        yield detour
+        yield
     except (PgError, ConnectionError):
         raise
     except Refusal as refusal:

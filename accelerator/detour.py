@@ -22,6 +22,7 @@ _FINAL = {
     SqlState.DEADLOCK_DETECTED,
     SqlState.SERIALIZATION_FAILURE,
 }
+_NOTICEABLE = 0.02
 _SECONDS = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -89,6 +90,12 @@ class Detour:
 
     def limit_time(self, statement_timeout: str) -> None:
         self._deadline = deadline(self._started, statement_timeout)
+
+    @property
+    def shortened_deadline(self) -> float | None:
+        """The statement's, if a noticeable part of its time has been spent here."""
+        spent = asyncio.get_running_loop().time() - self._started
+        return self._deadline if self._deadline and spent > _NOTICEABLE * (self._deadline - self._started) else None
 
     def raise_if_interrupted(self) -> None:
         self.client.raise_if_cancelled()

@@ -37,6 +37,7 @@ class Answering:
         relay, outcome = self._relay, await self.statement(query.body[:-1])
         if isinstance(outcome, PassThrough):
             relay.forward(query.data, Timing(outcome.on_answered))
+            await relay.finish_by(outcome.deadline)
         elif isinstance(outcome, PgError):
             relay.end_query()
         elif outcome.portal and not relay.in_transaction and not await self._commit():
@@ -72,6 +73,7 @@ class Answering:
             self._routes.bound = self._routes.last
             for piece in pieces:
                 relay.forward(piece.data, Timing(outcome.on_answered) if piece is execute else None)
+            await relay.finish_by(outcome.deadline)
         elif isinstance(outcome, Answer):
             description = (outcome.description or _NO_DATA) * any(piece.tag == b"D" for piece in pieces)
             relay.client.write(_BIND_COMPLETE + description + outcome.rows + outcome.completion)

@@ -114,7 +114,7 @@ class Connection:
         self._server = server.endpoint
         database = parameters.get(b"database") or parameters.get(b"user")
         cached = database == accelerator.store.upstream.database.encode() and not self.is_replication
-        relay = Relay(self.client, self._server)
+        relay = Relay(self.client, self._server, self._proxy.logins.dialer.cancel)
         self.session = Session(relay, accelerator, cached_database=cached)
         self.client.peer, self._server.peer = self._server, self.client
         relay.receive(welcome)

@@ -79,6 +79,7 @@ class QueryString:
             self._relay_part(part, fetched and fetched[1])
         elif isinstance(outcome := await self._answering.statement(part.sql, part.offset), PassThrough):
             self._relay_part(part, Timing(outcome.on_answered))
+            await self._relay.finish_by(outcome.deadline)
         elif isinstance(outcome, Answer):
             self._relay.client.write(outcome.description + outcome.rows)
             self._completion = outcome.completion

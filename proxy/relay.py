@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from pgwire.backend import IDLE, ready_for_query
 from pgwire.batch import OURS, Batch, Reply
 from pgwire.encodings import codec_of
 from pgwire.errors import PgError, SqlState
-from pgwire.framing import CONTINUED, Piece, Splitter
+from pgwire.framing import CONTINUED, Piece, Splitter, frame
 from pgwire.frontend import FLUSH, PORTAL, STATEMENT, SYNC, Execute, close
 from pgwire.pipeline import Pipeline
 from proxy.endpoint import Endpoint
@@ -25,6 +25,10 @@ _READING_SETTINGS = {
     b"client_encoding",
     b"standard_conforming_strings",
 }
+
+
+def _as_timeout(error: bytes) -> bytes:
+    return frame(b"E", error[5:].replace(b"due to user request\0", b"due to statement timeout\0"))
 
 
 class Timing:
@@ -44,8 +48,8 @@ class Timing:
 
 
 class Relay:
-    def __init__(self, client: Endpoint, server: Endpoint) -> None:
-        self.client, self.server = client, server
+    def __init__(self, client: Endpoint, server: Endpoint, send_cancel: Callable[[bytes], Awaitable[None]]) -> None:
+        self.client, self.server, self._send_cancel = client, server, send_cancel
         self.pipeline: Pipeline[Reply | Watcher] = Pipeline()
         self.settings: dict[bytes, bytes] = {}  # As the server reports them.
         self.settings_version = 0  # Counts changes to the reading settings.
@@ -56,7 +60,7 @@ class Relay:
         self._outbox: list[bytes] = []
         self._sink: Reply | Watcher | None = None
         self._drained: asyncio.Future[None] | None = None
-        self._cancelled = self._terminated = False
+        self._cancelled = self._terminated = self._is_overdue = False
         self._cancellable: asyncio.Task[object] | None = None
 
     @property
@@ -122,6 +126,10 @@ class Relay:
                 continue
             if sink and (replaced := sink(piece)) is not None:
                 data = replaced
+            if tag == b"Z":
+                self._sink = None  # It may hold a long statement, for as long as the session is idle.
+            elif tag == b"E" and self._is_overdue and piece.whole:
+                data = _as_timeout(data)
             relayed.append(self._reports() + data if tag == b"Z" and data and self._unreported else data)
         self.client.write(b"".join(relayed))
 
@@ -132,6 +140,19 @@ class Relay:
             self.flush()
             self._drained = asyncio.get_running_loop().create_future()
             await self._drained
+
+    async def finish_by(self, deadline: float | None) -> None:
+        """PostgreSQL gives what has been forwarded a whole statement_timeout, and only this much of it is left."""
+        if deadline is None:
+            return
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self.drain()
+        except TimeoutError:
+            self._is_overdue = True
+            await self._send_cancel(self.cancel_key or b"")  # Nothing else is sent meanwhile, for it to strike.
+            await self.drain()
+            self._is_overdue = False
 
     async def exchange(self, batch: Batch) -> None:
         for message, reply in batch.requests:

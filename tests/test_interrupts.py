@@ -8,7 +8,7 @@ import pytest
 from tests.support.database import FORCE
 from tests.support.sales import TOTALS
 from tests.support.waiting import wait_until
-from tests.support.wire import ServerClosed, query
+from tests.support.wire import SYNC, ServerClosed, bind, execute, parse, query
 
 # Three trillion joined rows, which only the engine sees.
 ENDLESS = """SELECT count(DISTINCT a.amount + b.amount + c.amount), max(a.sale_id + b.sale_id + c.sale_id)
@@ -48,6 +48,20 @@ def test_the_engine_stops(shared_sales, how):
     else:
         client.close()
     wait_for_engine(shared_sales, at_work=False)
+
+
+@pytest.mark.parametrize("send", [lambda sql: [query(sql)], lambda sql: [parse(sql), bind(), execute(), SYNC]])
+def test_the_original_gets_only_what_is_left_of_the_timeout(shared_sales, send):
+    """The function sleeps in the finish and fails there. Then the original sleeps, for less than the timeout."""
+    shared_sales.direct.must("""
+        CREATE OR REPLACE FUNCTION slow(n bigint) RETURNS bigint STABLE LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM pg_sleep(CASE WHEN current_query() LIKE '%unnest%' THEN 0.8 ELSE 1.6 END);
+            RETURN n / (current_query() NOT LIKE '%unnest%')::int;
+        END $$""")
+    with shared_sales.connect(statement_timeout="2s", **FORCE) as client:
+        client.send(*send("SELECT slow(count(*)) FROM sale"))
+        assert client.reply().error["M"] == "canceling statement due to statement timeout"
+        assert (client.must(TOTALS).status, client.route()) == ("I", "cache:c")
 
 
 def test_heavy_queries_do_not_stall_a_light_one(shared_sales):
