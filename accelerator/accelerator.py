@@ -245,7 +245,8 @@ def _answer(route: str, request: Request, session: Probe, finish: Finish, shape:
     elif request.prepared_as is not None and not wrapping:
         portal = OpenPortal(request.bind.portal, own, original, is_held=False)
     rows, completion = (b"".join(piece.data for piece in part) for part in (pieces[:-1], pieces[-1:]))
-    leaves_nothing = request.runs_at_once and not finish.result.suspended and not session.is_repeatable
+    is_spent = request.runs_at_once and not finish.result.suspended and not request.bind.portal
+    leaves_nothing = is_spent and not session.is_repeatable
     return Answer(route, b"" if wrapping else original, rows, completion, portal, leaves_nothing, session.role, shape)
 
 

@@ -72,6 +72,11 @@ class Detour:
         if batch.noticed:
             raise Refusal(Reason.SESSION_SETTING, "PostgreSQL sends notices about this statement.")
 
+    async def conclude(self) -> None:
+        """Send what is left, if anything is."""
+        if self.next_batch.requests or self._savepoint:
+            await self.send(last=True)
+
     async def abandon(self) -> None:
         """Make way for the original, unless it has been cancelled or is out of time."""
         batch = self.next_batch

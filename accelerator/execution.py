@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from accelerator.detour import Detour
-from accelerator.finish import Finish, queue_finish
+from accelerator.finish import Finish, queue_finish, queue_late_trial
 from accelerator.head_start import HeadStart
 from accelerator.planner import Planned
 from accelerator.probe import Probe, Request
@@ -81,13 +81,17 @@ class Execution:
             self.detour.next_batch, request, sql, types, values, reads_postgres=self.planned.reads_postgres
         )
         try:
-            await self.detour.send(last=True)
+            trial = finish.trial
+            await self.detour.send(last=bool(trial or request.wrapping))
+            if trial is None and finish.result.suspended:
+                trial = queue_late_trial(self.detour.next_batch, sql, types, values)
+            await self.detour.conclude()
             if finish.later and not await self._is_current_at((finish.later.rows[0][0] or b"").decode()):
                 raise Refusal(Reason.VALIDATING, "Something committed while the statement was being answered.")
             for own, original in zip(finish.description.fields, self.probe.fields, strict=True):
                 if own.type_oid != original.type_oid or (request.wrapping and own.name != original.name):
                     raise Refusal(Reason.UNSUPPORTED_SQL, "The finishing query's columns are not the original's.")
-            if finish.result.overflowed or (finish.trial and (finish.trial.overflowed or finish.trial.suspended)):
+            if finish.result.overflowed or (trial and (trial.overflowed or trial.suspended)):
                 raise Refusal(Reason.TOO_MANY_ROWS, "The result is too large to hold.")
         except Refusal:
             self.detour.next_batch.add(close(PORTAL, request.bind.portal))

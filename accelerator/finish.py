@@ -38,13 +38,6 @@ def queue_finish(
     def bind(name: bytes, given: Bind = values, formats: tuple[int, ...] = ()) -> None:
         batch.add(Bind(name, OURS, given.formats, given.values, formats).encode())
 
-    def rehearse() -> Reply:
-        """Once the client reads rows by itself, an error of ours could no longer be taken back."""
-        bind(OURS)
-        rows = batch.add(Execute(OURS, MAX_RESULT_ROWS).encode())
-        batch.add(close(PORTAL, OURS))
-        return rows
-
     def run_utility(text: bytes, parameter_types: tuple[int, ...], given: Bind) -> Reply:
         batch.add(Parse(OURS, text, parameter_types).encode())
         bind(portal, given)
@@ -52,7 +45,7 @@ def queue_finish(
         return batch.add(Execute(portal).encode())
 
     if wrapping is None:
-        trial = rehearse() if request.max_rows is None else None
+        trial = _queue_trial(batch, values) if request.max_rows is None else None
         bind(portal, formats=request.bind.result_formats)
         batch.add(close(STATEMENT, OURS))  # A portal outlives its statement.
         description, later = batch.add(describe(PORTAL, portal)), snapshot()  # The portal took its own at Bind.
@@ -63,7 +56,7 @@ def queue_finish(
         return Finish(description, rows, None if client_limits else rows, later)
 
     description = batch.add(describe(STATEMENT, OURS))
-    trial = rehearse() if isinstance(wrapping, Cursor) else None
+    trial = _queue_trial(batch, values) if isinstance(wrapping, Cursor) else None
     batch.add(close(STATEMENT, OURS))
     if isinstance(wrapping, CopyOut):
         count = len(values.values)
@@ -74,6 +67,22 @@ def queue_finish(
     else:
         result = run_utility(wrapping.before + sql, types, values)
     return Finish(description, result, trial, snapshot())
+
+
+def queue_late_trial(batch: Batch, sql: bytes, types: tuple[int, ...], values: Bind) -> Reply:
+    """For a portal that turned out to have more rows than the client asked for."""
+    batch.add(Parse(OURS, sql, types).encode())
+    rows = _queue_trial(batch, values)
+    batch.add(close(STATEMENT, OURS))
+    return rows
+
+
+def _queue_trial(batch: Batch, values: Bind) -> Reply:
+    """Once the client reads rows by itself, an error of ours could no longer be taken back."""
+    batch.add(Bind(OURS, OURS, values.formats, values.values).encode())
+    rows = batch.add(Execute(OURS, MAX_RESULT_ROWS).encode())
+    batch.add(close(PORTAL, OURS))
+    return rows
 
 
 def _set_sql(count: int) -> bytes:

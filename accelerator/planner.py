@@ -15,7 +15,7 @@ from accelerator.memo import Memo
 from accelerator.probe import Probe, Request
 from accelerator.routing import History
 from accelerator.session_facts import read_shadowed_types, read_views, read_zone
-from accelerator.shape import Spelling, spelling
+from accelerator.shape import Spelling, spelling, without_literals
 from catalog.routines import Routine
 from pgwire.errors import PgError
 from pgwire.frontend import BINARY, Bind
@@ -129,7 +129,7 @@ class Planner:
 
         def read() -> Parsed:
             if (spelled := spelling(sql)) is None:
-                return Parsed(sql, None, parse(sql.decode()), Shape(""))
+                return Parsed(sql, None, parse(sql.decode()), Shape(without_literals(sql)))
             return self._parsed.now((spelled.template, spelled.literals), lambda: self._first_seen(sql, spelled))
 
         try:

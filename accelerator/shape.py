@@ -51,6 +51,15 @@ def spelling(sql: bytes) -> Spelling | None:
     return Spelling(b"".join(template), tuple(literals), slots)
 
 
+def without_literals(sql: bytes) -> str:
+    """For a statement that parses but has no spelling. It relies only on where tokens start."""
+    tokens = postgast.scan(sql.decode()).tokens
+    ends = [*(token.start for token in tokens[1:]), len(sql)]
+    kept = ((token, end) for token, end in zip(tokens, ends, strict=True) if token.token not in _COMMENTS)
+    texts = (b"?" if token.token in (*_LITERALS, pg.USCONST) else sql[token.start : end].strip() for token, end in kept)
+    return b" ".join(texts).decode()
+
+
 def _literal(text: bytes, slot: int) -> Literal | None:
     if _PLAIN_STRING.fullmatch(text):
         return String(text[1:-1].replace(b"''", b"'").decode(), slot)

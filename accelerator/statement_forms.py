@@ -21,6 +21,7 @@ _BEGINNING, _ENDING = (b"begin", b"start"), (b"commit", b"end", b"rollback", b"a
 # These behave alike in the block that PostgreSQL opens for a string and in one that BEGIN opens.
 _ANYWHERE = (*SELECT_WORDS, *WRAPPING_WORDS, b"set", b"reset", b"show", b"fetch", b"move", b"close", b"deallocate")
 _IN_A_BLOCK = (b"savepoint", b"release")
+_SEES_THE_STRING = re.compile(rb"current_query|statement_timestamp", re.IGNORECASE)
 # A string is decoded and lexed once, before any of it runs.
 _CHANGES_LEXING = re.compile(rb"client_encoding|conforming_strings|backslash_quote|\b(names|reset)\b", re.IGNORECASE)
 
@@ -79,7 +80,7 @@ def unwrap(sql: bytes) -> Unwrapped | None:
 def split(sql: bytes, *, in_transaction: bool) -> list[Part]:
     """Its statements, if there are several and running them one by one in a transaction block does just the same."""
     statements = _statements(sql)
-    if not 1 < len(statements) <= MAX_STATEMENTS or b"current_query" in sql.lower():
+    if not 1 < len(statements) <= MAX_STATEMENTS or _SEES_THE_STRING.search(sql):
         return []
     if _CHANGES_LEXING.search(sql) and (b"\\" in sql or not sql.isascii()):
         return []

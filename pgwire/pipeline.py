@@ -28,6 +28,7 @@ class Pipeline(Generic[Note]):
         "_may_have_written",
         "_pending",
         "_syncs_ignored",
+        "cursor_commands",
         "executed",
         "executions",
         "lost",
@@ -42,7 +43,9 @@ class Pipeline(Generic[Note]):
         self._bound = self.executed = self._may_have_written = False
         self._syncs_ignored = False
         self.status = IDLE
-        self.executions = self.transactions = 0  # Each counts those that are known to have ended.
+        self.executions = self.transactions = self.cursor_commands = (
+            0  # Each counts those that are known to have ended.
+        )
         self.skipping = False  # The server is waiting for a Sync that has not been sent.
         self.lost = False  # The model may be wrong, for good: only relaying is safe.
 
@@ -91,6 +94,8 @@ class Pipeline(Generic[Note]):
             self.transactions += self.status == IDLE
             self.executions += request != b"S"
         elif not isinstance(note, Reply):
+            if tag == b"C" and piece.data.startswith((b"DECLARE", b"CLOSE"), 5):
+                self.cursor_commands += 1
             if tag == b"2":
                 self._bound = True
             elif request == b"E":

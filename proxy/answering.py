@@ -97,7 +97,7 @@ class Answering:
         was_just_parsed = prepared.parsed_after == pipeline.executions
         if pipeline.status == IN_TRANSACTION:
             await self._commit()
-        elif only_reads():
+        elif prepared.word != b"declare" and only_reads():
             await self.block.open()
         if was_just_parsed and pipeline.between_statements:
             prepared.settings_version = relay.settings_version

@@ -21,6 +21,7 @@ class _Entry(NamedTuple):
     portal: OpenPortal
     route: str
     transaction: int | None  # With which it ends.
+    cursor_commands: int | None = None  # If one more succeeds, it may have been closed or replaced.
 
 
 class Portals:
@@ -37,7 +38,7 @@ class Portals:
         self.by_name.pop(name, None)
 
     def route(self, name: bytes) -> str | None:
-        return self.by_name[name].route if name in self.by_name else None
+        return entry.route if (entry := self.by_name.get(name)) and self._is_open(entry) else None
 
     def describer(self, name: bytes) -> Watcher | None:
         """For the reply to a Describe of this portal."""
@@ -58,7 +59,7 @@ class Portals:
         """Call for a text that is relayed."""
         if _REPLACES.search(lowered := sql.lower()):
             for name in self._named_in(lowered):
-                self.forget(name)
+                self.by_name[name] = self.by_name[name]._replace(cursor_commands=self._pipeline.cursor_commands)
 
     def _named_in(self, lowered: bytes) -> list[bytes]:
         def is_named(name: bytes) -> bool:
@@ -68,7 +69,9 @@ class Portals:
         return [name for name, entry in self.by_name.items() if name and self._is_open(entry) and is_named(name)]
 
     def _is_open(self, entry: _Entry) -> bool:
-        return entry.transaction in (None, self._pipeline.transactions)
+        pipeline = self._pipeline
+        is_untouched = entry.cursor_commands in (None, pipeline.cursor_commands)
+        return is_untouched and entry.transaction in (None, pipeline.transactions)
 
     def _described(self, entries: Sequence[_Entry], reply: Piece) -> bytes | None:
         """A function can reuse a name unseen, so the description must be the finish's own."""

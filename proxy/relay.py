@@ -95,15 +95,15 @@ class Relay:
             self._drained.set_result(None)
 
     def _passes_as_it_is(self, chunk: bytes) -> bool:
-        """Most traffic is the whole successful reply to a simple query. Only its last message matters here."""
+        """Most traffic is the whole successful reply to a simple select. Only its last message matters here."""
         if not (awaited := self.pipeline.awaited_query) or self._unreported:
             return False
         (note,) = awaited
-        if (note is not None and type(note) is not Timing) or not self._splitter.is_all(chunk, b"TDC", ord("Z")):
+        if type(note) is not Timing or not self._splitter.is_all(chunk, b"TDC", ord("Z")):
             return False
         self.client.write(chunk)
         self.pipeline.received(Piece(b"Z", chunk[-6:]))
-        if note and len(chunk) > 6:
+        if len(chunk) > 6:
             note.stop()
         return True
 

@@ -122,6 +122,15 @@ def test_only_members_of_the_service_role_manage_caches(sales, guest):
     assert sales.proxied.simple(TOTALS).sqlstate == "42501"
 
 
+def test_a_member_must_be_able_to_use_the_service_role(sales, guest):
+    role, has_options = f"guest_of_{sales.name}", int(sales.direct.value("SHOW server_version_num")) >= 160000
+    if has_options:
+        sales.direct.must(f"GRANT postgres TO {role} WITH INHERIT FALSE, SET FALSE")
+        assert sales.guest.simple("SHOW CACHES").sqlstate == "42501"
+    sales.direct.must(f"GRANT postgres TO {role}" + " WITH SET TRUE" * has_options)
+    sales.guest.must("SHOW CACHES")
+
+
 def test_shadowed_names(sales):
     def shadow(ddl, sql, route):
         sales.direct.must(f"DROP SCHEMA IF EXISTS mine CASCADE; CREATE SCHEMA mine; {ddl}")

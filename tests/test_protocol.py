@@ -116,7 +116,19 @@ SCRIPTS = {
         "cache:c",
     ),
     "an error that comes only at Execute": ([parse(FAILING), bind(), FLUSH, execute(), SYNC], "postgres:error"),
+    "an error past the row limit": (
+        [parse("SELECT city_id, 1 / (city_id - 3) FROM sale GROUP BY 1 ORDER BY 1"), bind(), execute("", 1), SYNC],
+        "postgres:error",
+    ),
+    "a finished portal outlasts a failed attempt": (
+        [parse(TOTALS), bind(portal="p"), execute("p"), *run(FALLS_BACK), execute("p"), SYNC],
+        None,
+    ),
     # Pipelines.
+    "a cursor needs a block of the client's": (
+        [*run("SELECT 1"), *run(f"DECLARE c CURSOR FOR {TOTALS}"), SYNC],
+        "postgres:pipeline",
+    ),
     "selects under one Sync": ([*run(TOTALS), *run(ABOVE, "5"), *run(COLUMNS), SYNC], "cache:c"),
     "a SET under the same Sync": ([*run("SET DateStyle = DMY"), *run(SINCE), SYNC, query(SINCE)], "cache:c"),
     "a select after a relayed one": ([*run("SELECT 1"), *run(TOTALS), SYNC], "cache:c"),
@@ -152,6 +164,10 @@ SCRIPTS = {
         [query(f"SET standard_conforming_strings = off; SELECT 'a\\b'; {TOTALS}")],
         "postgres:not_a_select",
     ),
+    "a string that asks when it began": (
+        [query(f"SELECT statement_timestamp() = now(); {TOTALS}")],
+        "postgres:not_a_select",
+    ),
     "a string that writes": ([query(f"BEGIN; DELETE FROM sale; {TOTALS}; ROLLBACK")], "postgres:not_a_select"),
     # Cursors.
     "a cursor": (
@@ -164,6 +180,10 @@ SCRIPTS = {
     ),
     "a held cursor": ([query(f"DECLARE h CURSOR WITH HOLD FOR {COLUMNS}"), query("FETCH 9 h")], "cache:c"),
     "a held cursor that fails": ([query(f"DECLARE h CURSOR WITH HOLD FOR {FAILING}"), query("FETCH h")], None),
+    "a held cursor declared twice": (
+        [*[query(f"DECLARE h CURSOR WITH HOLD FOR {COLUMNS}")] * 2, query("FETCH 1 h")],
+        "cache:c",
+    ),
     "a cursor in one string": (
         [query(f'BEGIN;declare "SQL_CUR""1" cursor with hold for {COLUMNS};fetch 2 in "SQL_CUR""1"')],
         "cache:c",
@@ -189,7 +209,7 @@ SCRIPTS = {
             *(query(f"BEGIN; DECLARE c CURSOR FOR {COLUMNS}"), query("CLOSE c")),
             *(query("DECLARE c CURSOR FOR SELECT 1 AS city_id, '' AS name, 1::int8 AS total"), query("FETCH c")),
         ],
-        "postgres:not_a_select",
+        None,
     ),
     "a cursor that is updated": (
         [

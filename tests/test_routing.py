@@ -3,7 +3,7 @@
 import pytest
 
 from accelerator.routing import History, Record, estimated_seconds
-from accelerator.shape import spelling
+from accelerator.shape import spelling, without_literals
 from rewriter.refusal import Refusal
 
 
@@ -34,6 +34,13 @@ def test_comments_and_literals_do_not_change_a_shape():
     second = spelling(b"SELECT a b,  'y--' FROM t\nWHERE c IN (3, 4, 5)")
     assert first.literals == (b"'x'", b"1", b"2.5")
     assert first.shape == second.shape == "SELECT a b, ? FROM t WHERE c IN (?, ...)"
+
+
+def test_unicode_escapes_do_not_hide_a_statement_or_show_its_literals():
+    sql = b"SELECT U&\"a\" /* x */, 7 FROM t WHERE b = U&'x' UESCAPE '!' OR b = u&'x' -- x"
+    text = without_literals(sql)
+    assert text.startswith('SELECT U&"a" , ? FROM t WHERE b = ?')
+    assert "x" not in text
 
 
 def test_statements_of_one_shape_each_get_their_own_answer(shared_sales):

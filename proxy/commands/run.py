@@ -20,8 +20,14 @@ from store.snapshot import SNAPSHOT_SQL, Snapshot
 
 # A definition is read under these settings of its creator's, at every build.
 _KEPT_SETTINGS = ("TimeZone", "DateStyle", "IntervalStyle")
+# From PostgreSQL 16, a member may be unable to use the role's privileges or to become it.
+_HAS_ROLE = (
+    "pg_catalog.pg_has_role($1::pg_catalog.name, CASE WHEN "
+    "pg_catalog.current_setting('server_version_num')::pg_catalog.int4 OPERATOR(pg_catalog.<) 160000 "
+    "THEN 'MEMBER' ELSE 'USAGE, SET' END)"
+)
 _CALLER = (
-    "SELECT pg_catalog.pg_has_role($1::pg_catalog.name, 'MEMBER'), "
+    f"SELECT {_HAS_ROLE}, "
     f"pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL, {SNAPSHOT_SQL}, "
     "(SELECT pg_catalog.string_agg(pg_catalog.quote_ident(name), ', ') "
     "FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS name), "
