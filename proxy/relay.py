@@ -60,7 +60,7 @@ class Relay:
         self._outbox: list[bytes] = []
         self._sink: Reply | Watcher | None = None
         self._drained: asyncio.Future[None] | None = None
-        self._cancelled = self._terminated = self._is_overdue = False
+        self._cancelled = self._has_ended = self._is_overdue = False
         self._cancellable: asyncio.Task[object] | None = None
 
     @property
@@ -120,7 +120,7 @@ class Relay:
             if isinstance(sink := self._sink, Reply):
                 if tag == b"E" and (error := PgError.decode(piece.body)).severity != "ERROR":
                     relayed.append(error.encode())
-                    self._terminated = True
+                    self._has_ended = True
                 else:
                     sink.add(piece)
                 continue
@@ -135,6 +135,7 @@ class Relay:
 
     async def drain(self) -> None:
         """Wait until the server has answered all that it is going to."""
+        self._raise_if_ended()
         if not self.pipeline.drained and not self.pipeline.lost:
             self._outbox.append(FLUSH)
             self.flush()
@@ -158,8 +159,16 @@ class Relay:
         for message, reply in batch.requests:
             self.forward(message, reply)
         await self.drain()
-        if self._terminated or self.pipeline.lost:
-            raise ConnectionResetError("PostgreSQL has ended the session")
+        self._has_ended |= self.pipeline.lost
+        self._raise_if_ended()
+
+    def close(self) -> None:
+        """A library can swallow the cancel of the session's task, which must not then wait for a reply."""
+        self._has_ended = True
+
+    def _raise_if_ended(self) -> None:
+        if self._has_ended:
+            raise ConnectionResetError("the session has ended")
 
     async def fail(self, error: PgError) -> None:
         """Send an error of ours, and put the server where its own would have: aborted, waiting for a Sync."""
@@ -198,6 +207,7 @@ class Relay:
 
     @asynccontextmanager
     async def cancellable(self) -> AsyncIterator[None]:
+        self._raise_if_ended()
         self.raise_if_cancelled()
         task = self._cancellable = asyncio.current_task()
         try:

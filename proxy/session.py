@@ -62,6 +62,7 @@ class Session:
         self._pump()
 
     def close(self) -> None:
+        self.relay.close()
         if self._task:
             self._task.cancel()
 
