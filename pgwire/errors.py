@@ -61,12 +61,13 @@ class PgError(Exception):
     def decode(cls, body: bytes) -> Self:
         """Keeps no context: that is where PostgreSQL echoes parameters."""
         fields = {part[:1]: part[1:].decode(errors="replace") for part in body.split(b"\0") if part}
+        position = fields.get(b"P", "")
         return cls(
             fields.get(b"C", SqlState.INTERNAL_ERROR),
             fields.get(b"M", ""),
             detail=fields.get(b"D"),
             hint=fields.get(b"H"),
-            position=int(fields[b"P"]) if b"P" in fields else None,
+            position=int(position) if position.isdecimal() and len(position) <= 10 else None,
             severity=fields.get(b"V", "ERROR"),
         )
 

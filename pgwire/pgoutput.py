@@ -1,7 +1,7 @@
 """The logical replication stream: the walsender's envelope, and version 1 of pgoutput inside it.
 
 Transactions arrive whole, in commit order, with values as text. A row change is decoded only when it is
-applied; until then, `changed_relations` says whose it is.
+applied; until then, `changed_relations` says whose it is. A malformed message is a ProtocolError.
 """
 
 import struct
@@ -17,6 +17,7 @@ CHANGES = frozenset((INSERT, UPDATE, DELETE, TRUNCATE))
 WAL_DATA_HEADER = 25  # The tag, two positions and a clock.
 FIRST_ROW = 5  # Where its tag is in a change: after the change's own, and the relation.
 NEW_ROW, TEXT_VALUE, NULL_VALUE, _TOAST = b"Ntnu"
+_OLD_ROWS = b"KO"  # Only its key, or all of it.
 
 _UINT16, _UINT32, _UINT64 = struct.Struct("!H"), struct.Struct("!I"), struct.Struct("!Q")
 _KEEPALIVE, _STATUS = struct.Struct("!xQ8x?"), struct.Struct("!cQQQq?")
@@ -50,8 +51,8 @@ class Keepalive(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        position, wants_reply = _KEEPALIVE.unpack(data)
-        return cls(Lsn(position), wants_reply)
+        position, wants_reply = _unpack(_KEEPALIVE, data)
+        return cls(Lsn(position), bool(wants_reply))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +67,13 @@ class Relation:
     def decode(cls, message: bytes) -> Self:
         reader = Reader(message[1:])
         oid, _schema, _name, _setting = reader.unsigned(4), reader.string(), reader.string(), reader.take(1)
-        fields = [
-            (reader.unsigned(1), reader.string().decode(), reader.unsigned(4), reader.signed(4))
-            for _ in range(reader.unsigned(2))
-        ]
+        try:
+            fields = [
+                (reader.unsigned(1), reader.string().decode(), reader.unsigned(4), reader.signed(4))
+                for _ in range(reader.unsigned(2))
+            ]
+        except UnicodeError as error:
+            raise ProtocolError("a column's name is not UTF-8") from error
         columns = tuple((name, type_oid) for _, name, type_oid, _ in fields)
         return cls(oid, columns, tuple(name for flags, name, _, _ in fields if flags & 1))
 
@@ -80,22 +84,41 @@ def status_update(flushed: Lsn, *, wants_reply: bool = False) -> bytes:
 
 def begin_xid(message: bytes) -> int:
     """Only its low 32 bits."""
-    return int(_UINT32.unpack_from(message, 17)[0])
+    return int(_unpack(_UINT32, message, 17)[0])
 
 
 def commit_end(message: bytes) -> Lsn:
-    return Lsn(_UINT64.unpack_from(message, 10)[0])
+    return Lsn(_unpack(_UINT64, message, 10)[0])
 
 
 def changed_relations(message: bytes) -> tuple[int, ...]:
-    (first,) = oids = _UINT32.unpack_from(message, 1)
-    return struct.unpack_from(f"!{first}I", message, 6) if message[0] == TRUNCATE else oids
+    try:
+        (first,) = oids = _UINT32.unpack_from(message, 1)
+        return struct.unpack_from(f"!{first}I", message, 6) if message[0] == TRUNCATE else oids
+    except struct.error as error:
+        raise ProtocolError("a change is shorter than its fields") from error
 
 
 def changed_rows(message: bytes) -> tuple[list[Cell] | None, list[Cell] | None]:
     """The old row and the new. An UPDATE has an old one only if its identity changed, or is FULL."""
-    old, at = (None, FIRST_ROW) if message[FIRST_ROW] == NEW_ROW else _row(message, FIRST_ROW + 1)
-    return old, None if message[0] == DELETE else _row(message, at + 1)[0]
+    old = new = None
+    try:
+        kind, at = message[0], FIRST_ROW
+        if kind != INSERT and message[at] in _OLD_ROWS:
+            old, at = _row(message, at + 1)
+        if kind != DELETE and message[at] == NEW_ROW:
+            new, at = _row(message, at + 1)
+    except (IndexError, struct.error, UnicodeError) as error:
+        raise ProtocolError("a row is cut short, or is not UTF-8") from error
+    if at != len(message) or (old if kind == DELETE else new) is None:
+        raise ProtocolError("a change does not consist of the rows that its kind has")
+    return old, new
+
+
+def _unpack(layout: struct.Struct, message: bytes, at: int = 0) -> tuple[int, ...]:
+    if len(message) < at + layout.size:
+        raise ProtocolError("message is shorter than its fields")
+    return layout.unpack_from(message, at)
 
 
 def _row(message: bytes, at: int) -> tuple[list[Cell], int]:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from decimal import Decimal
 
-from pgwire.framing import Reader
+from pgwire.framing import ProtocolError, Reader
 
 _NUMERIC_SIGNS = {0x0000: "", 0x4000: "-"}
 _NUMERIC_SPECIALS = {0xC000: "NaN", 0xD000: "Infinity", 0xF000: "-Infinity"}
@@ -16,15 +16,20 @@ def decode_integer(data: bytes) -> int:
 
 
 def decode_float(data: bytes) -> float:
+    if len(data) not in (4, 8):
+        raise ProtocolError("invalid length of a float")
     return float(struct.unpack("!f" if len(data) == 4 else "!d", data)[0])
 
 
 def decode_numeric(data: bytes) -> Decimal:
     """Exact, and with the display scale: 1.50 stays 1.50."""
-    count, weight, sign, scale = struct.unpack_from("!HhHH", data)
+    reader = Reader(data)
+    count, weight, sign, scale = struct.unpack("!HhHH", reader.take(8))
     if sign in _NUMERIC_SPECIALS:
         return Decimal(_NUMERIC_SPECIALS[sign])
-    digits = "".join(f"{group:04}" for group in struct.unpack_from(f"!{count}H", data, 8))
+    if sign not in _NUMERIC_SIGNS:
+        raise ProtocolError("invalid sign of a numeric")
+    digits = "".join(f"{group:04}" for group in struct.unpack(f"!{count}H", reader.take(2 * count)))
     missing = 4 * (weight + 1 - count) + scale
     digits = digits + "0" * missing if missing >= 0 else digits[:missing]
     return Decimal(f"{_NUMERIC_SIGNS[sign]}0{digits}E-{scale}")

@@ -16,6 +16,9 @@ from rewriter.refusal import Reason, Refusal, unsupported
 # one token that is neither a constant nor a comma, so bounding those bounds the depth.
 MAX_STRUCTURAL_TOKENS = 5_000
 _FLAT_TOKENS = {pg.ICONST, pg.FCONST, pg.SCONST, pg.PARAM, pg.ASCII_44}
+_MAX_TOKENS = 50_000  # Reading a list of constants takes seconds from here on.
+# PostgreSQL's lexer reads to the end of such a run for each comment or sign in it, which takes quadratic time.
+_LONG_RUN = re.compile(r"(?<![-+*/<>=~!@#%^&|`?])[-+*/<>=~!@#%^&|`?]{1000}")
 
 # IN, BETWEEN, USING, NULLIF and CASE look these up by name too.
 _IMPLIED_OPERATORS = ("=", "<>", "<", "<=", ">", ">=")
@@ -54,13 +57,12 @@ class Statement:
 def parse(sql: str) -> Statement:
     """Only a single SELECT that neither writes nor locks is accepted."""
     try:
-        if len(sql) > MAX_STRUCTURAL_TOKENS:
-            tokens = postgast.scan(sql).tokens
-            if sum(token.token not in _FLAT_TOKENS for token in tokens) > MAX_STRUCTURAL_TOKENS:
-                raise unsupported("A statement this long")
+        _check_size(sql)
         statements = postgast.parse(sql).stmts
     except postgast.PgQueryError as error:
         raise Refusal(Reason.ERROR, f"The statement does not parse: {error.message}.") from error
+    except UnicodeError as error:  # The lexer's complaint can quote half a character.
+        raise Refusal(Reason.ERROR, "The statement does not parse.") from error
     except DecodeError as error:
         raise unsupported("Nesting this deep") from error
     if len(statements) != 1 or not statements[0].stmt.HasField("select_stmt"):
@@ -106,6 +108,20 @@ def parse(sql: str) -> Statement:
         _sorted(schemas),
         names_a_moment,
     )
+
+
+def is_slow_to_scan(sql: str) -> bool:
+    """If so, it must not be given to the lexer, which cannot be interrupted."""
+    return _LONG_RUN.search(sql) is not None
+
+
+def _check_size(sql: str) -> None:
+    if is_slow_to_scan(sql):
+        raise unsupported("A run of operator characters this long")
+    if len(sql) > MAX_STRUCTURAL_TOKENS:
+        tokens = postgast.scan(sql).tokens
+        if len(tokens) > _MAX_TOKENS or sum(each.token not in _FLAT_TOKENS for each in tokens) > MAX_STRUCTURAL_TOKENS:
+            raise unsupported("A statement this long")
 
 
 def is_moment(literal: str) -> bool:

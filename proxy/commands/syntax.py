@@ -12,7 +12,7 @@ from postgast import pg_query_pb2 as pg
 from catalog.definitions import Definition, Refresh
 from catalog.durations import parse_duration
 from pgwire.errors import PgError, SqlState
-from rewriter.parse import dotted
+from rewriter.parse import dotted, is_slow_to_scan
 
 
 class Verb(Enum):
@@ -47,8 +47,11 @@ class Command:
     error: PgError | None = None  # It did not parse. Raised when it is run.
 
 
+# Commands are parsed on the event loop, so these two bound how long one client can hold up the others.
+_MAX_COMMAND_BYTES = 64 << 10
+_MOST_COMMENT_EDGES = 1_000
 _MAX_NAME_BYTES = 63
-_GAP = re.compile(rb"\s*(?:--[^\n\r]*|(/\*))?")
+_GAP = re.compile(rb"\s*+(?:--[^\n\r]*+\s*+)*+(/\*)?")
 _COMMENT_EDGE = re.compile(rb"/\*|\*/")
 _WORD = re.compile(rb'"?([\w$\x80-\xff]+)|\(')
 _PLAIN_WORD = re.compile(rb"(\w+) ")
@@ -93,27 +96,39 @@ def parse_commands(sql: bytes, *, only_one: bool = False) -> list[Command]:
 
 def _next_word(sql: bytes, at: int) -> tuple[bytes, int]:
     """The next word in lower case, and where it ends. Runs for every statement, so it uses no lexer."""
+    edges = 0
     while (gap := _GAP.match(sql, at)) and gap.end() > at:
         at, depth = gap.end(), int(gap[1] is not None)
-        while depth and (edge := _COMMENT_EDGE.search(sql, at)):
-            at, depth = edge.end(), depth + (1 if edge[0] == b"/*" else -1)
+        while depth and edges < _MOST_COMMENT_EDGES and (edge := _COMMENT_EDGE.search(sql, at)):
+            at, depth, edges = edge.end(), depth + (1 if edge[0] == b"/*" else -1), edges + 1
         if depth:
             return b"", at
     word = _WORD.match(sql, at)
     return ((word[1] or word[0]).lower(), word.end()) if word else (b"", at)
 
 
+def _tokens(sql: bytes) -> list[pg.ScanToken]:
+    try:
+        text = sql.decode()
+    except UnicodeError as error:
+        hint = "SET client_encoding = 'UTF8'."
+        raise PgError(SqlState.CHARACTER_NOT_IN_REPERTOIRE, "cache commands must be in UTF-8", hint=hint) from error
+    if len(sql) > _MAX_COMMAND_BYTES or is_slow_to_scan(text):
+        detail = f"It may have {_MAX_COMMAND_BYTES >> 10} kB, and fewer than 1,000 operator characters in a row."
+        raise PgError(SqlState.PROGRAM_LIMIT_EXCEEDED, "cache command is too long", detail=detail)
+    try:
+        return [token for token in postgast.scan(text).tokens if token.token not in (pg.SQL_COMMENT, pg.C_COMMENT)]
+    except postgast.PgQueryError as error:
+        raise PgError(SqlState.SYNTAX_ERROR, error.message, position=error.cursorpos or None) from error
+    except UnicodeError as error:  # The lexer's complaint can quote half a character.
+        raise PgError(SqlState.SYNTAX_ERROR, "syntax error in a literal") from error
+
+
 class _Parser:
     def __init__(self, sql: bytes) -> None:
-        try:
-            scanned = postgast.scan(sql.decode()).tokens
-        except UnicodeError as error:
-            hint = "SET client_encoding = 'UTF8'."
-            raise PgError(SqlState.CHARACTER_NOT_IN_REPERTOIRE, "cache commands must be in UTF-8", hint=hint) from error
-        except postgast.PgQueryError as error:
-            raise PgError(SqlState.SYNTAX_ERROR, error.message, position=error.cursorpos or None) from error
         self._sql = sql
-        self._tokens = [token for token in scanned if token.token not in (pg.SQL_COMMENT, pg.C_COMMENT)]
+        self._tokens = _tokens(sql)
+        self._words = [sql[each.start : each.end].lower().decode() for each in self._tokens]  # Only ASCII is folded.
         self._at = 0
         self._verb: Verb | None = None
 
@@ -267,9 +282,8 @@ class _Parser:
             raise self._syntax_error()
 
     def _peek(self, ahead: int = 0) -> str:
-        """Folded as PostgreSQL folds: ASCII only."""
-        tokens = self._tokens[self._at + ahead : self._at + ahead + 1]
-        return self._sql[tokens[0].start : tokens[0].end].lower().decode() if tokens else ""
+        at = self._at + ahead
+        return self._words[at] if at < len(self._words) else ""
 
     def _text(self, first: int, end: int) -> str:
         return self._sql[self._tokens[first].start : self._tokens[end - 1].end].decode()
