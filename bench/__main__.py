@@ -1,4 +1,5 @@
 """Run the Star Schema Benchmark on PostgreSQL, on DuckDB and through pgwide; then again beside writes; then TPC-H.
+Then load the proxy with connections, with dashboard clients and with pgbench.
 
 Exits with 1 on a wrong answer or a missed goal.
 """
@@ -19,6 +20,9 @@ from bench.paced_load import LoadError
 from bench.peers import scalar
 from bench.progress import log
 from bench.report import Outcome
+from bench.serving.connections import SERVER_CONNECTIONS, allow_open_files, measure_connections
+from bench.serving.dashboards import run_dashboards
+from bench.serving.pgbench import compare_with_pgbouncer
 from bench.ssb.workload import CLUSTER_BY, MIN_SPEEDUP, star_schema
 from bench.testbed import Testbed, set_up
 from bench.tpch.workload import tpch
@@ -29,8 +33,11 @@ from proxy.demo.postgres import ServerError, ThrowawayServer
 
 # Upkeep is last because its dead rows would slow PostgreSQL's side of any comparison after it.
 _SSB_PARTS = ("reads", "fact-writes", "dimension-writes", "upkeep")
-_PARTS = (*_SSB_PARTS, "tpch")
+_SERVING_PARTS = ("connections", "dashboards", "pgbench")
+_PARTS = (*_SSB_PARTS, "tpch", *_SERVING_PARTS)
 _TPCH_DATABASE = "pgwide_tpch"  # The two benchmarks have tables of the same names.
+_SERVING_DATABASE = "pgwide_serving"
+_SERVING_SCALE = 0.1  # Those parts measure the proxy, and a small scan makes for more statements a second.
 
 
 def main() -> int:
@@ -46,6 +53,7 @@ def main() -> int:
             if url is None:
                 # Sized for both, so that a kept server suits any part.
                 settings = tuning.server_settings([ssb_workload, tpch_workload])
+                settings["max_connections"] = str(SERVER_CONNECTIONS)
                 url = stack.enter_context(ThrowawayServer(settings)).url()
             for part, outcome in stack.enter_context(closing(_run(url, ssb_workload, tpch_workload, options))):
                 print(outcome.markdown, end="\n\n", flush=True)
@@ -74,6 +82,21 @@ def _run(
     if "tpch" in options.only:
         with set_up(tpch_workload, own_database(url, _TPCH_DATABASE), dict(options.set)) as testbed:
             yield "tpch", compare(testbed, options.runs)
+    if set(options.only) & set(_SERVING_PARTS):
+        allow_open_files()
+        workload = star_schema(min(options.scale, _SERVING_SCALE), options.cluster_by)
+        with set_up(workload, own_database(url, _SERVING_DATABASE), dict(options.set) or {"jit": "off"}) as testbed:
+            yield from _run_serving(testbed, options)
+
+
+def _run_serving(testbed: Testbed, options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:
+    """Connections are first, so that they find no memory that other clients have freed."""
+    if "connections" in options.only:
+        yield "connections", measure_connections(testbed)
+    if "dashboards" in options.only:
+        yield "dashboards", run_dashboards(testbed, options.dashboard_seconds)
+    if "pgbench" in options.only:
+        yield "pgbench", compare_with_pgbouncer(testbed, options.runs, options.pgbench_seconds)
 
 
 def _run_ssb(testbed: Testbed, parts: set[str], options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:
@@ -100,6 +123,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--scale", type=at_least(0.001, float), default=1, help="1, the default, has six million facts")
     add("--runs", type=at_least(1, int), default=5, help="timed runs of each query (default: %(default)s)")
     add("--loaded-runs", type=at_least(1, int), default=15, help="likewise, beside writes (default: %(default)s)")
+    add("--dashboard-seconds", type=at_least(1, float), default=600, help="of that part (default: %(default)s)")
+    add("--pgbench-seconds", type=at_least(1, int), default=5, help="of each of its runs (default: %(default)s)")
     add("--only", metavar="PART", nargs="+", choices=_PARTS, default=_PARTS, help="some of: %(choices)s")
     add("--min-speedup", type=float, default=MIN_SPEEDUP, help="of the part reads (default: %(default)s)")
     add("--cluster-by", metavar="COLUMNS", default=CLUSTER_BY, help="of SSB's cache (default: %(default)s)")
@@ -116,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     server.add_argument(
         "--postgres",
         metavar="URL",
-        help=f"use this database, and {_TPCH_DATABASE} beside it for TPC-H; load each if it is empty",
+        help=f"use this database, and {_TPCH_DATABASE} and {_SERVING_DATABASE} beside it; load each if it is empty",
     )
     return parser
 

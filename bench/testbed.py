@@ -22,6 +22,7 @@ class Testbed:
     url: str
     postgres: Postgres
     duck: DuckDBPyConnection  # Holds the data as it was generated, whatever is written to PostgreSQL.
+    process: ProxyProcess
     proxy: Postgres
     forced: Postgres  # Through the proxy too, but it waits for a cache that is behind.
     settings: Mapping[str, str]
@@ -60,7 +61,7 @@ def set_up(workload: Workload, url: str, overrides: Mapping[str, str]) -> Iterat
         proxy, forced = (stack.enter_context(connect(process.url())) for _ in range(2))
         configure(proxy, settings)
         configure(forced, settings | {"pgwide.mode": "force"})
-        yield Testbed(workload, url, postgres, duck, proxy, forced, settings, _build_caches(proxy, workload))
+        yield Testbed(workload, url, postgres, duck, process, proxy, forced, settings, _build_caches(proxy, workload))
 
 
 def _tune(postgres: Postgres, workload: Workload, overrides: Mapping[str, str]) -> dict[str, str]:

@@ -1,0 +1,24 @@
+"""A process's resident memory. Linux only."""
+
+import re
+import time
+from pathlib import Path
+
+_SETTLED_BYTES = 256 << 10
+_SETTLED_SECONDS, _MAX_SECONDS = 3, 60
+
+
+def resident_bytes(pid: int) -> int:
+    (kilobytes,) = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes) << 10
+
+
+def settled_bytes(pid: int) -> int:
+    """Allocators give memory back with a delay, which would hide growth that is measured from too early."""
+    latest = resident_bytes(pid)
+    for _ in range(_MAX_SECONDS // _SETTLED_SECONDS):
+        time.sleep(_SETTLED_SECONDS)
+        earlier, latest = latest, resident_bytes(pid)
+        if abs(latest - earlier) <= _SETTLED_BYTES:
+            break
+    return latest

@@ -1,0 +1,69 @@
+"""What relaying costs: `pgbench -S` directly, through PgBouncer, and through a proxy with caches of other tables."""
+
+import re
+import subprocess
+from statistics import median
+
+from bench import machine, report
+from bench.progress import log
+from bench.report import Outcome
+from bench.serving.pgbouncer import running_pgbouncer
+from bench.testbed import Testbed
+from proxy.demo.postgres import ServerError, find_programs
+
+_MIN_RATIO = 0.7
+_SCALE, _CLIENTS = 10, 8
+_PROTOCOLS = ("simple", "prepared")  # The goal is for the first, which is pgbench's default.
+_PEERS = ("PostgreSQL", "PgBouncer", "pgwide")
+
+
+def compare_with_pgbouncer(testbed: Testbed, runs: int, seconds: int) -> Outcome:
+    log("loading pgbench's tables")
+    _pgbench("--initialize", "--quiet", "--unlogged-tables", f"--scale={_SCALE}", testbed.url)
+    failures = testbed.wrong_answers()  # The cache serves, and its stream is past the load.
+    with running_pgbouncer(testbed.postgres.info) as pgbouncer:
+        urls = dict(zip(_PEERS, (testbed.url, pgbouncer.url, testbed.process.url()), strict=True))
+        rates = {protocol: _take_turns(urls, protocol, runs, seconds) for protocol in _PROTOCOLS}
+    _pgbench("--initialize", "--init-steps=d", testbed.url)
+
+    ratios = {protocol: [run["pgwide"] / run["PgBouncer"] for run in rates[protocol]] for protocol in _PROTOCOLS}
+    if (ratio := median(ratios[_PROTOCOLS[0]])) < _MIN_RATIO:
+        failures.append(f"pgwide reached {ratio:.2f} times PgBouncer's throughput, below {_MIN_RATIO}")
+    rows = [
+        (
+            protocol,
+            *(f"{median(run[peer] for run in rates[protocol]):,.0f}" for peer in _PEERS),
+            f"{median(own):.2f} ({min(own):.2f} to {max(own):.2f})",
+        )
+        for protocol, own in ratios.items()
+    ]
+    method = f"Transactions a second, the median of {runs} interleaved runs of {seconds} s."
+    facts = {
+        "pgbench": f"scale {_SCALE}, {_CLIENTS} clients",
+        "Peer": f"{pgbouncer.version}, in session mode",
+        "Machine": machine.describe(),
+    }
+    table = report.table(("Protocol", *_PEERS, "× PgBouncer"), rows)
+    return Outcome("\n\n".join(["## pgbench -S", method, table, report.notes(facts)]), failures)
+
+
+def _take_turns(urls: dict[str, str], protocol: str, runs: int, seconds: int) -> list[dict[str, float]]:
+    """Each run's rates, by peer. The order alternates, so that drift in the machine's speed favours none."""
+    log(f"pgbench -S over the {protocol} protocol")
+    for url in urls.values():
+        _rate(url, protocol, seconds=1)
+    orders = (_PEERS[::-1] if run % 2 else _PEERS for run in range(runs))
+    return [{peer: _rate(urls[peer], protocol, seconds) for peer in order} for order in orders]
+
+
+def _rate(url: str, protocol: str, seconds: int) -> float:
+    load = f"--client={_CLIENTS}", f"--jobs={min(machine.cores(), _CLIENTS)}", f"--time={seconds}"
+    (rate,) = re.findall(r"tps = ([\d.]+)", _pgbench("-S", "--no-vacuum", f"--protocol={protocol}", *load, url))
+    return float(rate)
+
+
+def _pgbench(*arguments: str) -> str:
+    done = subprocess.run([find_programs() / "pgbench", *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise ServerError(f"pgbench failed:\n{done.stderr}")
+    return done.stdout
