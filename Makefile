@@ -6,19 +6,23 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+EFFORT ?= 100
+SEED ?= $(shell date +%s)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help demo test lint bench soak lock postgres
+.PHONY: help demo test test-clients fuzz lint bench soak lock postgres
 
 help:
-	@echo "make demo    load sample data, cache it, compare timings, and keep serving"
-	@echo "make test    run the tests against a throwaway PostgreSQL"
-	@echo "make lint    check style, types and the layering of imports"
-	@echo "make bench   run the Star Schema Benchmark and TPC-H (ARGS=--help lists its options)"
-	@echo "make soak    check 100,000 reads beside writers and faults (ARGS=--help lists its options)"
-	@echo "make lock    pin the dependencies of pyproject.toml (ARGS=--upgrade moves the pins)"
+	@echo "make demo          load sample data, cache it, compare timings, and keep serving"
+	@echo "make test          run the tests against a throwaway PostgreSQL"
+	@echo "make test-clients  install pgjdbc, psqlODBC and node-postgres, and test with them"
+	@echo "make fuzz          run the fuzzers for longer, on a new seed (EFFORT=100 times the tests' own; SEED=N)"
+	@echo "make lint          check style, types and the layering of imports"
+	@echo "make bench         run the Star Schema Benchmark and TPC-H (ARGS=--help lists its options)"
+	@echo "make soak          check 100,000 reads beside writers and faults (ARGS=--help lists its options)"
+	@echo "make lock          pin the dependencies of pyproject.toml (ARGS=--upgrade moves the pins)"
 
 demo: postgres
 	@$(BIN)/pgwide demo $(ARGS)
@@ -27,6 +31,13 @@ demo: postgres
 test: postgres
 	@$(BIN)/python -m compileall -q accelerator catalog pgwire proxy rewriter store
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-clients: postgres
+	@tests/clients/external/install.sh
+	$(BIN)/python -m pytest tests/clients/external $(ARGS)
+
+fuzz: postgres
+	PGWIDE_FUZZ_EFFORT=$(EFFORT) PGWIDE_TEST_SEED=$(SEED) $(BIN)/python -m pytest tests/fuzz $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

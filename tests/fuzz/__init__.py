@@ -1,0 +1,1 @@
+"""Seeded fuzzers. Whatever the input, there is no crash and no hang."""
