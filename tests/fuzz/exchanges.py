@@ -22,7 +22,7 @@ _EXCHANGES = [
     [query("SHOW CACHES"), parse(f"EXPLAIN CACHE {TOTALS}"), *_RUN, SYNC, query("SHOW pgwide.mode")],
     [query("BEGIN ISOLATION LEVEL REPEATABLE READ"), query(TOTALS), query("SAVEPOINT a"), parse(TOTALS), *_RUN],
     [query("SET client_encoding = LATIN1"), query(TOTALS.encode() + b" -- \xe9"), query("")],
-    [frame(b"F", b"\0\0\x05\x13\0\0\0\0\0\0"), query(TOTALS)],  # A FunctionCall of now().
+    [frame(b"F", b"\0\0\0\x59\0\0\0\0\0\0"), query(TOTALS)],  # A FunctionCall of version().
 ]
 MESSAGES = [message for exchange in _EXCHANGES for message in exchange]
 

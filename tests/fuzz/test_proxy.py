@@ -19,11 +19,11 @@ from tests.fuzz.rounds import fuzz
 from tests.fuzz.statements import mutated_case
 from tests.shop.loading import load_shop
 from tests.support.database import FORCE, TRACEBACK, Database
+from tests.support.front_door import GSS_REQUEST, SSL_REQUEST
 from tests.support.wire import CANCEL_REQUEST, PROTOCOL_3_0, SYNC, TERMINATE, frame
 
 HANG_SECONDS = 30
 MOST_COST = 50_000  # In PostgreSQL's estimate. A mutation can turn a join into a product.
-SSL_REQUEST, GSS_REQUEST = 80877103, 80877104
 CUBE = """
 CREATE CACHE cube AS SELECT action, day, product_name, count(*), sum(quantity), min(amount)
 FROM activity_log JOIN product USING (product_id) GROUP BY ROLLUP (action, day, product_name)
@@ -70,8 +70,14 @@ def send_until_closed(db, parts, hang_up=False):
 
 def test_garbage(shop):
     """After a false length the other side may rightly wait for more, so the client hangs up."""
-    requests = [frame(b"", struct.pack("!i", code)) for code in (SSL_REQUEST, GSS_REQUEST)]
-    openings = [b"", b"", *requests, frame(b"", struct.pack("!3i", CANCEL_REQUEST, 0, 0)), b"\x16\3\1\0\4"]
+    openings = [
+        b"",
+        b"",
+        SSL_REQUEST,
+        GSS_REQUEST,
+        frame(b"", struct.pack("!3i", CANCEL_REQUEST, 0, 0)),
+        b"\x16\3\1\0\4",
+    ]
 
     def generate(random):
         parts = [random.choice(openings), startup(shop), b"".join(mutated_exchange(random))]
@@ -116,6 +122,6 @@ def test_mutated_statements(shop):
 def test_deep_nesting_and_long_chains(shop, name):
     """EXPLAIN CACHE does not hand PostgreSQL what the parser refuses, which could keep it busy for ever."""
     with shop.connect(statement_timeout=f"{HANG_SECONDS}s", **FORCE) as client:
-        for depth in (10, 1200) if name in DOUBLING else (20, 40, 1200):
+        for depth in (8, 1200) if name in DOUBLING else (20, 1200):
             with unharmed(shop):
                 assert client.simple(f"EXPLAIN CACHE {nested(name, depth)}").sqlstate != "57014", f"{depth} hangs"

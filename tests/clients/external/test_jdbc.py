@@ -6,7 +6,10 @@ from urllib.parse import urlencode, urlsplit
 import pytest
 
 from tests.clients.both_ways import DAILY, ROUTE, SINCE, daily_since, output_of, same_answer
-from tests.support.sales import TOTALS
+from tests.support.certificates import Authority, tls_server
+from tests.support.database import Database
+from tests.support.front_door import IS_ENCRYPTED
+from tests.support.sales import TOTALS, create_sales
 
 DRIVER = "/usr/share/java/postgresql.jar"
 RECENT = daily_since("?"), str(SINCE)
@@ -64,3 +67,22 @@ def test_several_statements_in_one_string(db, jdbc, transaction):
 
 def test_the_route(db, jdbc):
     assert "row cache:c" in jdbc(db.proxy.url(), f"{TOTALS}; {ROUTE}")
+
+
+def test_a_default_login_by_scram_with_tls_on_both_sides(jdbc, tmp_path):
+    """The proxy has a certificate of its own, and the driver takes TLS wherever it is offered."""
+    authority = Authority(tmp_path)
+    hba = "host all postgres 127.0.0.1/32 trust\nhostssl all ann 127.0.0.1/32 scram-sha-256\n"
+    certificate, key = map(str, authority.issue("proxy"))
+    with (
+        tls_server(authority, authority.issue("postgres"), hba) as server,
+        Database(server, tmp_path / "pgwide", "--tls-cert", certificate, "--tls-key", key) as db,
+    ):
+        create_sales(db).direct.must("""
+            CREATE ROLE ann LOGIN PASSWORD 'secret'; GRANT SELECT ON sale, city TO ann;
+            ALTER ROLE ann SET pgwide.mode = force""")
+        login = {"user": "ann", "password": "secret"}
+        same_answer(db, lambda url: jdbc(url, TOTALS, options=login))
+        assert "row true" in jdbc(db.proxy.url(), IS_ENCRYPTED, options=login | {"sslmode": "require"})
+        with pytest.raises(AssertionError, match="password authentication failed"):
+            jdbc(db.proxy.url(), TOTALS, options=login | {"password": "wrong"})
