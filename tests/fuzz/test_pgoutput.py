@@ -33,7 +33,8 @@ def encoded(kind, old, new):
         values = (marks.get(cell) or b"t" + len(cell.encode()).to_bytes(4) + cell.encode() for cell in cells)
         return tag + len(cells).to_bytes(2) + b"".join(values)
 
-    return kind + OID.to_bytes(4) + (row(b"K", old) if old else b"") + (row(b"N", new) if new else b"")
+    rows = (row(tag, cells) for tag, cells in ((b"K", old), (b"N", new)) if cells is not None)
+    return kind + OID.to_bytes(4) + b"".join(rows)
 
 
 def random_changes(random, values=VALUES):
