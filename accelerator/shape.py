@@ -6,6 +6,7 @@ from typing import NamedTuple
 import postgast
 from postgast import pg_query_pb2 as pg
 
+from rewriter.parse import is_slow_to_scan
 from rewriter.tree import Literal, Number, String
 
 _COMMENTS = (pg.SQL_COMMENT, pg.C_COMMENT)
@@ -35,7 +36,9 @@ def spelling(sql: bytes) -> Spelling | None:
     if b"u&" in sql.lower():  # The lexer looks ahead after U&'...', and then a token's end cannot be trusted.
         return None
     try:
-        tokens = postgast.scan(sql.decode()).tokens
+        if is_slow_to_scan(source := sql.decode()):
+            return None
+        tokens = postgast.scan(source).tokens
     except (postgast.PgQueryError, UnicodeError):
         return None
     template: list[bytes] = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import postgast
 from postgast import pg_query_pb2 as pg
 
-from rewriter.parse import parse
+from rewriter.parse import is_slow_to_scan, parse
 from rewriter.refusal import Reason, Refusal
 
 SELECT_WORDS = (b"select", b"with", b"table", b"(")
@@ -122,7 +122,9 @@ def _statements(sql: bytes) -> list[list[_Token]]:
     if b"u&" in sql.lower():  # The lexer looks ahead after U&'...', and then a token's end cannot be trusted.
         return []
     try:
-        scanned = postgast.scan(sql.decode()).tokens
+        if is_slow_to_scan(source := sql.decode()):
+            return []
+        scanned = postgast.scan(source).tokens
     except (postgast.PgQueryError, UnicodeError):
         return []
     tokens = [

@@ -108,7 +108,9 @@ class Reader:
         return int.from_bytes(self.take(size), "big", signed=True)
 
     def string(self) -> bytes:
-        return self.take(self._data.find(b"\0", self._at) + 1 - self._at)[:-1]
+        if (end := self._data.find(b"\0", self._at)) < 0:
+            raise ProtocolError("a string has no end")
+        return self.take(end + 1 - self._at)[:-1]
 
     def value(self) -> bytes | None:
         size = self.signed(4)

@@ -25,9 +25,11 @@ class Pipeline(Generic[Note]):
 
     __slots__ = (
         "_bound",
+        "_copies_ended",
         "_may_have_written",
         "_pending",
         "_syncs_ignored",
+        "awaits_copy_data",
         "cursor_commands",
         "executed",
         "executions",
@@ -41,11 +43,10 @@ class Pipeline(Generic[Note]):
         self._pending: deque[tuple[bytes, Note | None]] = deque([(b"S", None)])  # A login ends like a Sync.
         # By the client's own requests, since the last ReadyForQuery. BEGIN does not count as executed.
         self._bound = self.executed = self._may_have_written = False
-        self._syncs_ignored = False
+        self._syncs_ignored = self.awaits_copy_data = False
+        self._copies_ended = 0  # By the client, before the server said that they had begun.
         self.status = IDLE
-        self.executions = self.transactions = self.cursor_commands = (
-            0  # Each counts those that are known to have ended.
-        )
+        self.executions = self.transactions = self.cursor_commands = 0  # Those that are known to have ended.
         self.skipping = False  # The server is waiting for a Sync that has not been sent.
         self.lost = False  # The model may be wrong, for good: only relaying is safe.
 
@@ -74,7 +75,10 @@ class Pipeline(Generic[Note]):
             return
         if tag in (b"c", b"f"):  # CopyDone and CopyFail.
             self.lost = not self._syncs_ignored and self._pending_execute()
-            self._syncs_ignored = False
+            self._copies_ended += bool(self._pending) and not self.awaits_copy_data
+            self._syncs_ignored = self.awaits_copy_data = False
+        elif self.awaits_copy_data and not self._syncs_ignored and tag == b"S":
+            self.lost = True  # It is ignored, unless the COPY has failed by then.
         elif tag == b"S":
             self.skipping = False
             if not self._syncs_ignored:
@@ -84,18 +88,22 @@ class Pipeline(Generic[Note]):
 
     def received(self, piece: Piece) -> Note | None:
         """The note of the request that this message answers."""
-        if not self._pending or self.lost:
-            return None
+        if not self._pending or (self.lost and not any(isinstance(note, Reply) for _, note in self._pending)):
+            return None  # Our own requests went out while the model held, so their replies are still known.
         request, note = self._pending[0]
         tag = piece.tag
         if tag == b"Z":
-            self.lost = _ENDS[request] != b"Z"
+            self.lost |= _ENDS[request] != b"Z"
+            self._copies_ended, self.awaits_copy_data = 0, False
             self.status, self._bound, self.executed, self._may_have_written = piece.body, False, False, False
             self.transactions += self.status == IDLE
             self.executions += request != b"S"
         elif not isinstance(note, Reply):
             if tag == b"C" and piece.data.startswith((b"DECLARE", b"CLOSE"), 5):
                 self.cursor_commands += 1
+            if tag == b"G":
+                self.awaits_copy_data, self._copies_ended = not self._copies_ended, max(self._copies_ended - 1, 0)
+                self.lost |= request == b"Q" and len(self._pending) > 1 and self._pending[1][0] == b"S"
             if tag == b"2":
                 self._bound = True
             elif request == b"E":

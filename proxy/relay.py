@@ -91,8 +91,13 @@ class Relay:
     def receive(self, chunk: bytes) -> None:
         if not self._passes_as_it_is(chunk):
             self._sort_out(chunk)
-        if self._drained and not self._drained.done() and (self.pipeline.drained or self.pipeline.lost):
+        if self._drained and not self._drained.done() and self._has_no_more_to_say():
             self._drained.set_result(None)
+
+    def _has_no_more_to_say(self) -> bool:
+        """A server that waits for COPY data would wait for ever, behind the request that is held here."""
+        self.pipeline.lost |= self.pipeline.awaits_copy_data
+        return self.pipeline.drained or self.pipeline.lost
 
     def _passes_as_it_is(self, chunk: bytes) -> bool:
         """Most traffic is the whole successful reply to a simple select. Only its last message matters here."""
@@ -136,7 +141,7 @@ class Relay:
     async def drain(self) -> None:
         """Wait until the server has answered all that it is going to."""
         self._raise_if_ended()
-        if not self.pipeline.drained and not self.pipeline.lost:
+        if not self._has_no_more_to_say():
             self._outbox.append(FLUSH)
             self.flush()
             self._drained = asyncio.get_running_loop().create_future()

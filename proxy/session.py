@@ -118,6 +118,8 @@ class Session:
                 self._statements.forget(piece.body[1:-1])
             case b"C":
                 self._forget_portal(piece.body[1:-1])
+            case b"H" if piece.body:  # The server fails it, with no reply that says so, and skips to the next Sync.
+                self.relay.pipeline.lost = True
             case b"S" if self._answering.block.is_open:
                 self._answering.block.close()
         self.relay.forward(piece.data, continued=piece.tag == CONTINUED)

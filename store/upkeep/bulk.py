@@ -23,7 +23,10 @@ class Irregular(Exception):
 
 def net_effect(mirror: Mirror, sent: Sequence[str], messages: Sequence[bytes]) -> tuple[pyarrow.Table, bool]:
     """The last row of each key, and whether all the keys are new. `sent` names the messages' columns."""
-    rows, key = _rows(mirror, sent, _Messages(messages)), mirror.identity
+    try:
+        rows, key = _rows(mirror, sent, _Messages(messages)), mirror.identity
+    except (pyarrow.ArrowInvalid, pyarrow.ArrowIndexError) as error:
+        raise Irregular from error
     spans = rows.group_by(key, use_threads=False).aggregate([("at", "min"), ("at", "max")])
     existed: _Array = rows["existed"].filter(pc.is_in(rows["at"], spans["at_min"]))
     last = rows.filter(pc.is_in(rows["at"], spans["at_max"]))

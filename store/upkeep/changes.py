@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import pyarrow
 
 from catalog.sources import Source, Sources
+from pgwire.framing import ProtocolError
 from pgwire.pgoutput import TRUNCATE, UNCHANGED, UPDATE, Cell, changed_relations, changed_rows
 from store.layout import Layout
 from store.mirror import LEAF, Mirror, field_name
@@ -116,6 +117,7 @@ class _Target:
     def __init__(self, mirror: Mirror, source: Source) -> None:
         sent = {leaf.oid: tuple(name for name, _ in leaf.relation.columns) for leaf in source.leaves}
         self._orders = set(sent.values())
+        self._widths = {leaf: len(names) for leaf, names in sent.items()}
         self._pickers = {
             leaf: picker([(*names, LEAF.name).index(column.name) for column in mirror.columns])
             for leaf, names in sent.items()
@@ -125,7 +127,9 @@ class _Target:
         images = Images(mirror)
         for message in messages:
             (leaf,), (old, new) = changed_relations(message), changed_rows(message)
-            pick = self._pickers[leaf]
+            pick, width = self._pickers[leaf], self._widths[leaf]
+            if (old is not None and len(old) != width) or (new is not None and len(new) != width):
+                raise ProtocolError("a row does not have its table's columns")
             after = None if new is None else pick([*new, str(leaf)])
             before = pick([*old, str(leaf)]) if old is not None else after if message[0] == UPDATE else None
             images.add(before, after)

@@ -17,7 +17,7 @@ PSQL = {
     "FETCH_COUNT": ([r"\set FETCH_COUNT 7", DAILY], 1),
     "several statements in one string": ([rf"SET DateStyle = German \; {DAILY}"], 1),
     "ON_ERROR_ROLLBACK": ([r"\set ON_ERROR_ROLLBACK on", "BEGIN", TOTALS, "COMMIT"], 1),
-    "LATIN1": ([r"\encoding LATIN1", TOTALS], 1),
+    "LATIN1": ([r"\encoding LATIN1", TOTALS], 0),
 }
 
 

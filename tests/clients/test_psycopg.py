@@ -135,9 +135,9 @@ def test_repeatable_read(db):
 
 
 @pytest.mark.parametrize("encoding", ["LATIN1", "WIN1252", "GB18030"])
-def test_client_encoding(db, encoding):
+def test_another_client_encoding_passes_through(db, encoding):
     sql = "SELECT name AS café, count(*) FROM sale JOIN city USING (city_id) WHERE name IN ('Évry', %s) GROUP BY 1"
-    rows, *_ = check(db, lambda connection: result(connection.execute(sql, ["Nîmes"])), client_encoding=encoding)
+    rows, *_ = check(db, lambda connection: result(connection.execute(sql, ["Nîmes"])), 0, client_encoding=encoding)
     assert rows == [("Évry", 10_000)]
 
 
