@@ -47,6 +47,7 @@ _QUOTING = (
     pyarrow.ArrowInvalid,
 )
 _DAMAGE = ("Corrupt", "Could not read")
+_DIRECTLY_ADDRESSED_BITS = 15  # Grouping keys that fit in these need no hashing, which halves the time.
 _KEPT_STATEMENTS = 256  # Parsing is a tenth of a short query.
 _ROW_GROUP_SIZE = 16_384  # Far below the default: a filter on clustered columns skips finer.
 
@@ -200,6 +201,7 @@ class Engine:
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
+                "perfect_ht_threshold": _DIRECTLY_ADDRESSED_BITS,
                 "memory_limit": f"{self._memory_limit}B",
                 "temp_directory": str(files / "spill"),
             }
