@@ -16,10 +16,10 @@ from accelerator.statement_forms import Cursor
 from pgwire.batch import OURS
 from pgwire.frontend import PORTAL, TEXT, Bind, Parse, close, each_format
 from pgwire.values import array_literal
-from rewriter.lookups import answer, answered, lookup_sql
+from rewriter.lookups import Answer, answered, lookup_arrays, lookup_sql
 from rewriter.plan import Reduction
 from rewriter.refusal import Reason, Refusal
-from rewriter.scalars import EngineQuery, Scalar
+from rewriter.scalars import EngineQuery
 from store.engine import Columns, EngineBusy, EngineError, ResultTooLarge
 from store.freshness import Views
 from store.snapshot import Snapshot
@@ -131,13 +131,13 @@ class Execution:
             self.detour.next_batch.run(
                 lookup_sql(lookup, len(types)).encode(),
                 types,
-                self._with_arrays([list(map(str, range(len(values)))), values]),
+                self._with_arrays(lookup_arrays(lookup, values)),
             )
             for lookup, values in zip(reduction.lookups, domains, strict=True)
         ]
         await self.detour.send()
-        answers: dict[Scalar, Scalar] = {
-            lookup: answer(lookup, values, whole_numbers(reply))
+        answers = {
+            lookup: Answer(values, whole_numbers(reply))
             for lookup, values, reply in zip(reduction.lookups, domains, replies, strict=True)
         }
         return answered(reduction.query, answers)

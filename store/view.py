@@ -73,14 +73,18 @@ class View:
             raise
         return Fold(layout, query, added, removed) if (added or removed) and layout.table in query.tables else None
 
-    async def distinct_values(self, domain: EngineQuery) -> tuple[str | None, ...]:
+    async def distinct_values(self, domain: EngineQuery) -> Columns:
         """Of visible rows only, as the client's session is shown them."""
         fold, known = await self.fold(domain), self.copy.distinct_values
         if fold and fold.removed:
-            return tuple(dict.fromkeys((await (await fetch([self], domain, _MAX_DISTINCT_VALUES)).result())[0]))
-        if domain not in known:
-            known[domain] = await start(self.engine, self.copy, domain, _MAX_DISTINCT_VALUES).result()
-        return tuple(dict.fromkeys([*known[domain][0], *(text for (text,) in (fold.partial_rows() if fold else ()))]))
+            columns, added = await (await fetch([self], domain, _MAX_DISTINCT_VALUES)).result(), []
+        else:
+            if domain not in known:
+                known[domain] = await start(self.engine, self.copy, domain, _MAX_DISTINCT_VALUES).result()
+            columns, added = known[domain], fold.partial_rows() if fold else []
+        if not fold:
+            return columns
+        return list(zip(*dict.fromkeys([*zip(*columns, strict=True), *added]), strict=True)) or columns
 
 
 def start(engine: Engine, copy: Copy, query: EngineQuery, max_rows: int) -> Fetch:
