@@ -7,15 +7,18 @@ Otherwise its argument becomes a key of the partial rows, and it is *weighted* b
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from math import inf, prod
 
 from catalog.types import BUILTIN, FLOAT4, FLOAT8, INT2, INT4, INT8, NUMERIC, Kind, Type
+from rewriter.estimates import distinct
 from rewriter.forms import sorts_exactly
-from rewriter.holistic import whole_aggregate
+from rewriter.holistic import WholeGroups
 from rewriter.measures import EXTREMES, extreme, total
-from rewriter.needs import VARIANCES, Answers
+from rewriter.needs import Answers, is_row_local
 from rewriter.nulls import nullifying
 from rewriter.partials import PartialRows
 from rewriter.scalars import COUNT, Measure, Op, Scalar
+from rewriter.statistics import VARIANCES
 from rewriter.tree import (
     NULL,
     Aggregate,
@@ -28,10 +31,13 @@ from rewriter.tree import (
     Syntax,
     builtin,
     builtin_operator,
+    rebuild,
+    refs,
 )
 
 _IGNORE_DUPLICATES = {*EXTREMES, "bit_and", "bit_or"}
 _ZERO, _ONE = Number("0"), Number("1")
+_FEW_VALUES = 40
 _GUARD_DIGITS = Number("40")  # With twice a variance's scale, enough that rounding its root twice is rounding it once.
 
 
@@ -44,11 +50,12 @@ class Reaggregation:
     partials: Sequence[PartialRows]
     answers: Answers
     per_row: Callable[[Expr], Expr]  # Rewrites an expression to read the partial rows.
-    has_whole_groups: bool  # Each group is one partial row.
+    whole_groups: WholeGroups | None = None
+    spreads: bool = False  # Columns with few values become keys where that spares the engine a test of each row.
 
     def rewrite(self, aggregate: Aggregate) -> Expr:
         name = aggregate.call.name
-        if self.has_whole_groups and (whole := whole_aggregate(aggregate, self.partials[0])):
+        if self.whole_groups and (whole := self.whole_groups.rewrite(aggregate)):
             return whole
         if name in EXTREMES and (pushed := self._push(aggregate, lambda value: sorts_exactly(value.form))):
             least = pushed.rows.column(extreme(EXTREMES[name], pushed.args[0], pushed.engine_filter))
@@ -66,7 +73,8 @@ class Reaggregation:
             raise NoRule
         summed = self._sum(aggregate, FLOAT8 if type_.kind is Kind.FLOAT else NUMERIC)
         if name == "avg":  # As PostgreSQL divides. With nothing to count, the total is NULL.
-            return builtin_operator("/", summed, self._count(aggregate))
+            unsigned = builtin_operator("+", _ZERO, summed) if type_.kind is Kind.FLOAT else summed
+            return builtin_operator("/", unsigned, self._count(aggregate))
         return Cast(summed, INT8.name) if type_ in (INT2, INT4) else summed
 
     def _count(self, aggregate: Aggregate) -> Expr:
@@ -79,11 +87,45 @@ class Reaggregation:
         return self._weighted(aggregate, present)
 
     def _sum(self, aggregate: Aggregate, type_: Type) -> Expr:
+        if (
+            self.spreads
+            and type_ is NUMERIC
+            and not aggregate.filter
+            and (terms := self._by_branch(*aggregate.call.args))
+        ):
+            return Aggregate(builtin("sum", terms))
         if pushed := self._push(aggregate, lambda value: not value.form.as_text):
-            return pushed.total(total(pushed.args[0], pushed.engine_filter))
+            return pushed.total(total(pushed.args[0], pushed.engine_filter, pushed.rows.source.lowering.capabilities))
         if type_ is FLOAT8 and aggregate.call.name == "avg":  # It squares each value, which may overflow.
             raise NoRule
         return self._weighted(aggregate, [Cast(self.per_row(aggregate.call.args[0]), type_.name)])
+
+    def _by_branch(self, choice: Expr) -> Expr | None:
+        """One partial row's sum of a CASE, all of whose rows take the same branch."""
+        (rows,) = self.partials
+        if not (isinstance(choice, Construct) and choice.syntax is Syntax.CASE and rows.source.lower(choice)):
+            return None
+        tests, results = choice.args[:-1:2], (*choice.args[1::2], choice.args[-1])
+        if not self._has_few_values(*tests) or any(refs(each) and not rows.source.lower(each) for each in results):
+            return None
+
+        def summed(result: Expr) -> Expr:
+            if value := rows.source.lower(result):
+                return rows.column(total(value, None, rows.source.lowering.capabilities))
+            return _product([Cast(result, NUMERIC.name), rows.weight])
+
+        *sums, otherwise = map(summed, results)
+        pairs = zip(map(self._by_columns, tests), sums, strict=True)
+        return Construct(Syntax.CASE, (*(part for pair in pairs for part in pair), otherwise))
+
+    def _has_few_values(self, *tests: Expr) -> bool:
+        columns = list(map(self.partials[0].source.lower, refs(*tests)))
+        return (
+            all(map(is_row_local, tests)) and prod(distinct(each) if each else inf for each in columns) <= _FEW_VALUES
+        )
+
+    def _by_columns(self, test: Expr) -> Expr:
+        return rebuild(test, lambda node: self.per_row(node) if isinstance(node, Ref) else None)
 
     def _variance(self, aggregate: Aggregate) -> Expr:
         """By PostgreSQL's own formula for exact numbers, which decides the scale of the result."""
@@ -114,10 +156,14 @@ class Reaggregation:
             # The engine never sees a padded row, so that row must be one that the aggregate skips.
             if rows.source.nullable and not any(map(nullifying, args)):
                 continue
-            values = tuple(filter(None, map(rows.source.lower, args)))
+            source = rows.source.with_lowering(may_raise=rows.source.lowering.is_thorough)
+            values = tuple(filter(None, map(source.lower, args)))
             if len(values) == len(args) and all(map(accept, values)):
-                engine_filter = rows.source.lower(aggregate.filter) if aggregate.filter else None
-                finish_filter = self.per_row(aggregate.filter) if aggregate.filter and not engine_filter else None
+                engine_filter = finish_filter = None
+                if aggregate.filter and self.spreads and self._has_few_values(aggregate.filter):
+                    finish_filter = self._by_columns(aggregate.filter)
+                elif aggregate.filter and not (engine_filter := rows.source.test(aggregate.filter)):
+                    finish_filter = self.per_row(aggregate.filter)
                 others = tuple(other.weight for other in self.partials if other is not rows)
                 return _Pushed(rows, values, engine_filter, finish_filter, others)
         return None

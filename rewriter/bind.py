@@ -14,9 +14,12 @@ from postgast import pg_query_pb2 as pg
 from catalog.tables import Column, Table
 from catalog.types import FIRST_USER_OID, INTEGER_MAX, TEXT, Kind
 from rewriter.bind_expression import ExpressionBinder
+from rewriter.decorrelate import one_row_each, rows_for_each
 from rewriter.expression_types import certain_type, has_one_spelling
+from rewriter.flatten import can_move
 from rewriter.parse import Statement, relation_name, strings
 from rewriter.refusal import Reason, Refusal, unsupported
+from rewriter.row_order import hides_input_order, order_dependent
 from rewriter.scope import Columns, Entry, Scope, find, output_name
 from rewriter.tree import (
     Aggregate,
@@ -27,6 +30,7 @@ from rewriter.tree import (
     Expr,
     Join,
     JoinKind,
+    Number,
     Operator,
     Parameter,
     Position,
@@ -44,8 +48,13 @@ from rewriter.tree import (
     aggregates,
     conjuncts,
     free_relations,
+    has_grouping_sets,
+    has_windows,
+    is_aggregation,
     is_plain,
+    leaves,
     position,
+    refs,
     walk,
 )
 
@@ -76,6 +85,8 @@ class _From:
     relation: Relation
     entries: list[Entry]
     columns: Columns
+    is_computed: bool = False  # Some columns are expressions, which no outer join or grouping set would blank.
+    is_sorted: bool = False  # A LATERAL subselect in it has lost its ORDER BY.
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,10 +129,16 @@ class _Binder:
     def _select(self, node: pg.SelectStmt, outer: Scope) -> Bound:
         items: list[_From] = []
         for item in node.from_clause:
-            items.append(self._from_item(item, outer, items))
+            if item.range_subselect.lateral and items:
+                items = [self._lateral(JoinKind.INNER, reduce(_cross_join, items), item.range_subselect, outer, ())]
+            else:
+                items.append(self._from_item(item, outer, items))
         source = reduce(_cross_join, items) if items else None
         windows = {window.window_def.name: window.window_def for window in node.window_clause}
         scope = Scope(outer, source.entries if source else [], source.columns if source else [], windows=windows)
+        if source and isinstance(source.relation, Derived):
+            is_view = any(relation_name(item.range_var) in self._names.views for item in node.from_clause)
+            scope = replace(scope, is_one_subselect=not (is_view or source.is_computed))
         binder = self._expressions(scope)
 
         outputs: Columns = []
@@ -144,8 +161,11 @@ class _Binder:
             tuple(_sort_item(item, binder, names) for item in distinct_on) if node.distinct_clause else None,
             self._tail(node, binder, names),
         )
-        if next(islice(walk(select), MAX_NODES, None), None):
-            raise unsupported("A statement this large")
+        _check_size(select)
+        if source and source.is_computed and has_grouping_sets(select):
+            raise _unsupported_lateral()
+        if source and source.is_sorted and not hides_input_order(select):
+            raise order_dependent()
         _refuse_outer_aggregates(select)
         for window in windows.values() if not (select.group_by or aggregates(select)) else ():
             keys = (*binder.each(window.partition_clause), *binder.sort_keys(window.order_clause))
@@ -193,7 +213,35 @@ class _Binder:
                 visible = reduce(_cross_join, before) if before else None
                 scope = Scope(outer, visible.entries, visible.columns) if visible else outer
                 return self._series(node.range_function, scope)
-        raise unsupported("A LATERAL subselect, TABLESAMPLE or a table function")
+        raise _unsupported_lateral() if node.range_subselect.lateral else unsupported("TABLESAMPLE or a table function")
+
+    def _lateral(
+        self, kind: JoinKind, left: _From, node: pg.RangeSubselect, outer: Scope, before: Sequence[_From]
+    ) -> _From:
+        """Joined ON TRUE. It becomes an ordinary join, or only names for some expressions."""
+        visible = reduce(_cross_join, [*before, left])
+        bound = self.query(node.subquery.select_stmt, Scope(outer, visible.entries, visible.columns))
+        inner, id_ = bound.query, self._next_id()
+        outside = {leaf.id for item in before for leaf in leaves(item.relation)}
+        if not isinstance(inner, Select) or free_relations(inner) & outside:
+            raise _unsupported_lateral()
+        relation, values, is_computed = left.relation, inner.outputs, True
+        if inner == Select(values) and not (is_aggregation(inner) or has_windows(inner)):
+            joined = None
+        elif joined := None if inner.group_by else one_row_each(inner, id_):
+            kind = JoinKind.LEFT
+        elif joined := rows_for_each(inner, id_):
+            is_computed = False
+        else:
+            raise _unsupported_lateral()
+        if joined:
+            relation, values = Join(kind, relation, *joined[:2]), joined[2]
+        if not all(can_move(value) and refs(value) for value in values):
+            raise _unsupported_lateral()
+        right = _aliased(_From(relation, [], list(zip(bound.names, values, strict=True))), node.alias)
+        is_sorted = left.is_sorted or bool(inner.tail.order_by and inner.tail.limit != Number("1"))
+        entries, columns = left.entries + right.entries, left.columns + right.columns
+        return _From(relation, entries, columns, left.is_computed or is_computed, is_sorted)
 
     def _series(self, node: pg.RangeFunction, scope: Scope) -> _From:
         call = self._expressions(scope).bind(node.functions[0].list.items[0])
@@ -259,7 +307,18 @@ class _Binder:
         if node.HasField("join_using_alias"):
             raise unsupported("An alias for USING")
         left = self._from_item(node.larg, outer, before)
+        if node.rarg.range_subselect.lateral:
+            is_on_true = node.quals.a_const.boolval.boolval or not (
+                node.HasField("quals") or node.using_clause or node.is_natural
+            )
+            if not is_on_true or node.jointype not in (pg.JOIN_INNER, pg.JOIN_LEFT):
+                raise _unsupported_lateral()
+            kind = JoinKind.INNER if node.jointype == pg.JOIN_INNER else JoinKind.LEFT
+            return _aliased(self._lateral(kind, left, node.rarg.range_subselect, outer, before), node.alias)
         right = self._from_item(node.rarg, outer, [*before, left])
+        padded = {pg.JOIN_INNER: [], pg.JOIN_LEFT: [right], pg.JOIN_RIGHT: [left]}.get(node.jointype, [left, right])
+        if any(side.is_computed for side in padded):
+            raise _unsupported_lateral()
         both = _cross_join(left, right)
         binder = self._expressions(Scope(outer, both.entries, both.columns))
         on = list(self._conditions(node.quals, binder))
@@ -279,7 +338,7 @@ class _Binder:
         else:
             kind = JoinKind[pg.JoinType.Name(node.jointype).removeprefix("JOIN_")]
             join = Join(kind, left.relation, right.relation, tuple(on))
-        return _aliased(_From(join, both.entries, columns), node.alias)
+        return _aliased(replace(both, relation=join, columns=columns), node.alias)
 
     def _has_one_spelling(self, expr: Expr) -> bool:
         return expr in self._spelled_one_way or has_one_spelling(expr)
@@ -293,7 +352,17 @@ class _Binder:
 
 def _cross_join(left: _From, right: _From) -> _From:
     join = Join(JoinKind.INNER, left.relation, right.relation)
-    return _From(join, left.entries + right.entries, left.columns + right.columns)
+    flags = left.is_computed or right.is_computed, left.is_sorted or right.is_sorted
+    return _From(join, left.entries + right.entries, left.columns + right.columns, *flags)
+
+
+def _check_size(select: Select) -> None:
+    if next(islice(walk(select), MAX_NODES, None), None):
+        raise unsupported("A statement this large")
+
+
+def _unsupported_lateral() -> Refusal:
+    return unsupported("This LATERAL subselect")
 
 
 def _aliased(item: _From, alias: pg.Alias) -> _From:

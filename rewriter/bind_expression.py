@@ -24,6 +24,7 @@ from rewriter.tree import (
     Parameter,
     Quantified,
     Query,
+    Record,
     SortKey,
     String,
     Subquery,
@@ -35,6 +36,7 @@ from rewriter.tree import (
 
 KNOWN_TYPES = frozenset(name.removeprefix("pg_catalog.") for name in (*BUILTIN_BY_NAME, INTERVAL.name))
 
+_TO_JSON = ("json_agg", "jsonb_agg", "row_to_json", "to_json", "to_jsonb")
 _BOOLEAN = {pg.AND_EXPR: Syntax.AND, pg.OR_EXPR: Syntax.OR, pg.NOT_EXPR: Syntax.NOT}
 _BINARY = {
     pg.AEXPR_DISTINCT: Syntax.IS_DISTINCT,
@@ -174,7 +176,11 @@ class ExpressionBinder:
         *qualifier, name = strings(node.funcname)
         if node.func_variadic:
             raise unsupported("VARIADIC")
-        call = Call(name, self.each(node.args), qualifier[-1] if qualifier else None)
+        call = Call(
+            name,
+            tuple(map(self._row_or_value if name in _TO_JSON else self.bind, node.args)),
+            qualifier[-1] if qualifier else None,
+        )
         condition = self.optional(node.agg_filter)
         if node.HasField("over"):
             return self._window(call, node.agg_star, condition, node.over)
@@ -182,6 +188,12 @@ class ExpressionBinder:
             order = self.sort_keys(node.agg_order)
             return Aggregate(call, node.agg_distinct, order, node.agg_within_group, condition)
         return call
+
+    def _row_or_value(self, node: pg.Node) -> Expr:
+        path = strings(node.column_ref.fields)
+        if len(path) == 1 and (columns := self.scope.whole_row(path[0])):
+            return Record(tuple(expr for _, expr in columns), tuple(String(name) for name, _ in columns))
+        return self.bind(node)
 
     def _window(self, call: Call, star: bool, condition: Expr | None, window: pg.WindowDef) -> Expr:
         chain = [self.scope.windows[window.name] if window.name else window]

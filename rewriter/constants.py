@@ -8,6 +8,7 @@ from decimal import Decimal
 
 from catalog.types import BUILTIN, FIRST_USER_OID, INT4, INT8, INTEGER_MAX, INTERVAL, NUMERIC, TEXT, Kind, Type
 from pgwire.values import decode_array, decode_float, decode_integer, decode_numeric
+from rewriter import doubles
 from rewriter.needs import Answers, Constant
 from rewriter.scalars import BOOLEAN, Form, Value
 from rewriter.tree import FALSE, TRUE, Call, Cast, Collate, Expr, Number, Parameter, String, walk
@@ -16,6 +17,7 @@ from rewriter.tree import FALSE, TRUE, Call, Cast, Collate, Expr, Number, Parame
 _DAYS = range(-730_119, 2_921_940)
 _MICROSECONDS_PER_DAY = 86_400_000_000
 _MAX_EXPONENT = 100
+_MOST_MONTHS = 12_000  # An infinite interval has more.
 _ARRAYS = {1000, 1005, 1007, 1009, 1015, 1016, 1115, 1182, 1185, 1231, 2951}  # Of the types in BUILTIN.
 
 
@@ -44,13 +46,13 @@ def text_value(expr: Expr, answers: Answers) -> str | None:
     return str(constant.value) if constant and constant.form.kind is Kind.TEXT and constant.value is not None else None
 
 
-def interval_value(expr: Expr, answers: Answers) -> tuple[int, int] | None:
-    """Its days and its microseconds, if it has no months."""
+def interval_value(expr: Expr, answers: Answers) -> tuple[int, int, int] | None:
+    """Its months, days and microseconds."""
     constant = answers.constants.get(expr)
     if not constant or constant.type_oid != INTERVAL.oid or constant.data is None:
         return None
     microseconds, days, months = struct.unpack("!qii", constant.data)
-    return None if months else (days, microseconds)
+    return (months, days, microseconds) if abs(months) < _MOST_MONTHS else None
 
 
 def array_values(expr: Expr, answers: Answers) -> list[Value | None] | None:
@@ -80,7 +82,8 @@ def _decode(constant: Constant, compared_with: Type | None) -> Value | None:
         case Kind.NUMERIC:
             return _number(decode_numeric(data), type_)
         case Kind.FLOAT:
-            return Value(number, form) if math.isfinite(number := decode_float(data)) else None
+            number = decode_float(data)
+            return Value(number, replace(doubles.constant(number).form, type=type_)) if math.isfinite(number) else None
         case Kind.DATE | Kind.TIMESTAMP | Kind.TIMESTAMPTZ:
             count, limit = decode_integer(data), 1 << (8 * len(data) - 1)
             if count in (-limit, limit - 1):

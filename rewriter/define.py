@@ -6,7 +6,7 @@ again. So a part of the select that cannot be kept exactly is left out, with a n
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations, product
+from itertools import product
 
 from catalog.tables import Catalog, ForeignKey, Table
 from catalog.types import Kind
@@ -14,7 +14,6 @@ from pgwire.errors import PgError, SqlState
 from rewriter.bind import Bound
 from rewriter.joins import Group, equated, equivalence_classes, normalise
 from rewriter.tree import (
-    Construct,
     Derived,
     Expr,
     Join,
@@ -25,7 +24,6 @@ from rewriter.tree import (
     Ref,
     Scan,
     Select,
-    Syntax,
     Tail,
     aggregates,
     group_keys,
@@ -35,6 +33,7 @@ from rewriter.tree import (
     position,
     rebuild,
     refs,
+    sets_of,
     substitute,
     walk,
 )
@@ -264,7 +263,7 @@ def _grouping_sets(group_by: Sequence[Expr]) -> list[tuple[Expr, ...]]:
     """A set that is listed twice is kept once."""
     sets: list[tuple[Expr, ...]] = [()]
     for item in group_by:
-        unions = (tuple(dict.fromkeys(a + b)) for a, b in product(sets, _sets_of(item)))
+        unions = (tuple(dict.fromkeys(a + b)) for a, b in product(sets, sets_of(item)))
         sets = list({frozenset(keys): keys for keys in unions}.values())
         if len(sets) > MAX_GROUPING_SETS:
             raise PgError(
@@ -273,18 +272,6 @@ def _grouping_sets(group_by: Sequence[Expr]) -> list[tuple[Expr, ...]]:
                 hint="List fewer. Any coarser grouping is rolled up from a finer one.",
             )
     return sets
-
-
-def _sets_of(item: Expr) -> list[tuple[Expr, ...]]:
-    match item:
-        case Construct(Syntax.GROUPING_SETS, args):
-            return [keys for arg in args for keys in _sets_of(arg)]
-        case Construct(Syntax.ROLLUP, args):
-            return [tuple(group_keys(args[:size])) for size in reversed(range(len(args) + 1))]
-        case Construct(Syntax.CUBE, args):
-            sizes = reversed(range(len(args) + 1))
-            return [tuple(group_keys(chosen)) for size in sizes for chosen in combinations(args, size)]
-    return [tuple(group_keys([item]))]
 
 
 def _full_to_left(node: Node) -> Node | None:

@@ -1,13 +1,31 @@
-"""Rough sizes, to choose among plans that are all right. Filters are ignored, so they err on the large side."""
+"""Rough sizes, to choose among plans that are all right. Tables' filters are ignored, so they err on the large side."""
 
 import math
 from collections.abc import Mapping
 
 from catalog.types import Kind
 from rewriter.moments import DAY, unit_of
-from rewriter.scalars import ClassOf, EngineQuery, Joining, Nested, Op, Operation, Output, Stored, Value, core, operands
+from rewriter.scalars import (
+    PICKS,
+    SCALE,
+    EngineQuery,
+    Joining,
+    Lookup,
+    Measure,
+    Nested,
+    Op,
+    Operation,
+    Output,
+    Stored,
+    Value,
+    Window,
+    core,
+    operands,
+)
 
 Sizes = Mapping[str, float]  # The rows of the engine's tables.
+
+_MANY = 1 << 30
 
 
 def distinct(value: Output) -> float:
@@ -16,8 +34,16 @@ def distinct(value: Output) -> float:
             return value.distinct + 1
         case Value():
             return 1
-        case ClassOf(numbers=numbers):
-            return len(set(numbers))
+        case Lookup(_, question):
+            return 2 if question.is_test else math.sqrt(question.size)
+        case Window(Measure(Op.NTILE, (Value(int() as tiles),))):
+            return tiles
+        case Window(Measure(op, (inner, *_))) if op in (*PICKS, Op.MIN, Op.MAX):
+            return distinct(inner)
+        case Window() | Measure(Op.SUM):
+            return _MANY
+        case Operation(Op.FLOOR, (inner,), form) if form.kind is Kind.FLOAT:
+            return math.sqrt(distinct(inner))
         case Operation(Op.CASE, args):
             return sum(map(distinct, (*args[1::2], args[-1])))
         case Operation(_, args):
@@ -32,18 +58,29 @@ def rows_in(table: str | Nested, sizes: Sizes) -> float:
 def rows_out(query: EngineQuery, sizes: Sizes) -> float:
     joined = (join.nested for join in query.joins if join.kind in (Joining.INNER, Joining.LEFT))
     rows = max(rows_in(each, sizes) for each in (query.table, *joined))
+    if query.filter and isinstance(query.table, Nested):  # So that it pays to hand a filter to the engine.
+        rows /= 2
     if query.grouped:
         rows = min(rows, groups(query))
     return (min(rows, query.top.count) if query.top else rows) + sum(rows_out(each, sizes) for each in query.appended)
 
 
 def groups(query: EngineQuery) -> float:
-    return math.prod(map(distinct, set(map(core, query.keys))))
+    keys = {(key.question if isinstance(key, Lookup) else key): key for key in map(core, query.keys)}
+    return math.prod(map(distinct, keys.values()))
 
 
 def rows_read(query: EngineQuery, sizes: Sizes) -> float:
     """A row counts once for each query that it passes through."""
     return sum(rows_in(each.table, sizes) for each in query.queries())
+
+
+def tests_in(query: EngineQuery) -> int:
+    """How many of its measures choose, row by row, what to take."""
+    return sum(
+        bool(each.filter and each.form != SCALE) or any(isinstance(a, Operation) and a.op is Op.CASE for a in each.args)
+        for each in query.measures
+    )
 
 
 def _extent(value: Output) -> float:
@@ -59,6 +96,6 @@ def _extent(value: Output) -> float:
             return _extent(days) / 30
         case Operation(Op.FIRST_DAY, (months,)):
             return _extent(months) * 31
-        case Operation(Op.ADD, (inner, Value())) | Operation(Op.SHIFT, (inner, *_)):
+        case Operation(Op.ADD | Op.ADD_MONTHS, (inner, Value())) | Operation(Op.SHIFT, (inner, *_)):
             return _extent(inner)
     return 1 if value.form.kind is Kind.BOOLEAN else 2 * value.form.bound or math.inf

@@ -2,8 +2,20 @@
 
 import re
 
-from catalog.types import BUILTIN_BY_NAME, DATE, INT8, INTERVAL, TEXT, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind, Type
-from rewriter.tree import Aggregate, Call, Cast, Expr, Number, Operator, Ref, String
+from catalog.types import (
+    BUILTIN,
+    BUILTIN_BY_NAME,
+    DATE,
+    INT8,
+    INTERVAL,
+    TEXT,
+    TIMES,
+    TIMESTAMP,
+    TIMESTAMPTZ,
+    Kind,
+    Type,
+)
+from rewriter.tree import Aggregate, Call, Cast, Expr, Number, Operator, Ref, String, WindowCall
 
 
 def certain_type(expr: Expr) -> Type | None:
@@ -15,6 +27,10 @@ def certain_type(expr: Expr) -> Type | None:
             return BUILTIN_BY_NAME[name]
         case Aggregate(Call("count")):
             return INT8
+        case Aggregate(Call("min" | "max", (arg,))) | WindowCall(Call("min" | "max", (arg,))):
+            return _plain_type(arg)
+        case WindowCall(Call("lag" | "lead" | "first_value" | "last_value", (arg,) | (arg, _))):
+            return _plain_type(arg)
     return None
 
 
@@ -27,10 +43,22 @@ def likely_type(expr: Expr) -> Type | None:
             if (type_ := likely_type(source)) is None or type_.kind not in TIMES:
                 return None
             return TIMESTAMP if (type_.kind is Kind.TIMESTAMP) != (name == "timezone") else TIMESTAMPTZ
-        case Operator("+" | "-", (moment, Cast(_, INTERVAL.name))):
+        case Operator("-", (later, earlier)) if _is_timestamp(later) and _is_timestamp(earlier):
+            return INTERVAL
+        case Operator("+" | "-", (moment, Cast(_, INTERVAL.name) | Operator("*", (_, Cast(_, INTERVAL.name))))):
             type_ = likely_type(moment)
             return None if type_ is None or type_.kind not in TIMES else TIMESTAMP if type_.kind is Kind.DATE else type_
     return certain_type(expr)
+
+
+def _plain_type(expr: Expr) -> Type | None:
+    type_ = certain_type(expr)
+    return BUILTIN.get(type_.oid) if type_ and not type_.domain and type_.kind in (Kind.INTEGER, *TIMES) else None
+
+
+def _is_timestamp(expr: Expr) -> bool:
+    type_ = likely_type(expr)
+    return type_ is not None and type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 
 
 def has_one_spelling(expr: Expr) -> bool:

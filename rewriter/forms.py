@@ -1,6 +1,7 @@
 """What the engine can do exactly with values of a form, and the form that several have in common."""
 
 from catalog.types import BUILTIN, FLOAT8, INTEGER_MAX, NUMERIC, TEXT, TIMES, Kind
+from rewriter import doubles
 from rewriter.scalars import SCALE, Form, Measure, Op, Operation, Scalar, Value, is_exact_double, require, years_of
 
 EXACT_NUMBERS = {Kind.INTEGER, Kind.NUMERIC}
@@ -11,7 +12,8 @@ def groups_exactly(form: Form) -> bool:
     if form.kind is Kind.CHAR and form.type.length is None:
         return False
     collation = form.type.collation
-    return form.kind is not Kind.OPAQUE and not form.shown_scale and (not collation or collation.deterministic)
+    prints_apart = form.shown_scale or form.has_minus_zero
+    return form.kind is not Kind.OPAQUE and not prints_apart and (not collation or collation.deterministic)
 
 
 def sorts_exactly(form: Form) -> bool:
@@ -41,9 +43,9 @@ def common_form(values: list[Scalar]) -> Form:
     if kinds <= EXACT_NUMBERS:
         return common_number(forms)
     if Kind.FLOAT in kinds:
-        doubles = [form for form in forms if not is_exact_double(form)]
-        require(all(form.kind is Kind.FLOAT and form.type.oid == FLOAT8.oid for form in doubles))
-        return Form(FLOAT8)
+        floats = [form for form in forms if not is_exact_double(form)]
+        require(all(form.kind is Kind.FLOAT and form.type.oid == FLOAT8.oid for form in floats))
+        return doubles.either(forms)
     require(len(kinds) == 1)
     if kinds == {Kind.TEXT}:
         require(all(isinstance(value, Value) and value.form.type is TEXT for value in values))

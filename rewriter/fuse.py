@@ -7,18 +7,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from catalog.types import TEXT
+from catalog.types import TEXT, Kind
+from rewriter import doubles
 from rewriter.estimates import Sizes, rows_out
 from rewriter.forms import groups_exactly
 from rewriter.inputs import Input
 from rewriter.joins import Group
+from rewriter.lower import parts_of_mean
 from rewriter.needs import is_constant
 from rewriter.scalars import (
     COUNT,
+    PICKS,
+    EngineQuery,
     Form,
     Inexact,
     Joined,
     Joining,
+    Measure,
     Nested,
     Op,
     Operation,
@@ -26,7 +31,9 @@ from rewriter.scalars import (
     Scalar,
     Stored,
     Value,
+    Window,
     found,
+    is_same,
     require,
     terms_of,
     years_of,
@@ -37,6 +44,7 @@ from rewriter.top import top_of
 from rewriter.tree import (
     Construct,
     Expr,
+    Number,
     Operator,
     Partial,
     Quantified,
@@ -48,15 +56,23 @@ from rewriter.tree import (
     Subquery,
     Syntax,
     Tail,
+    WindowCall,
+    above_grouping,
     conjuncts,
     free_relations,
     has_grouping_sets,
-    has_windows,
     is_aggregation,
     is_plain,
+    meant,
+    numbering,
     position,
     refs,
+    walk,
 )
+from rewriter.windows import window
+
+_SET_JOINS = {"INTERSECT": Joining.SEMI, "EXCEPT": Joining.ANTI}
+_POSITIONAL = (Op.ROW_NUMBER, Op.NTILE, *PICKS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,21 +97,26 @@ class Fusion:
     def relation(self, id_: int, query: Query) -> Input:
         """A subselect, as the relation of this id. It lacks the columns that the engine cannot compute."""
         if isinstance(query, SetOperation):
-            return self._union(id_, query)
+            return self._set_operation(id_, query)
         if not isinstance(query, Select) or query.source is None or free_relations(query):
             raise Inexact
-        require(not (query.distinct or query.tail.offset or has_windows(query) or has_grouping_sets(query)))
+        require(not (query.tail.offset or has_grouping_sets(query)))
         source, rest = self.joined(query)
         require(not rest)
+        carried: list[Expr] = [node for node in walk(*above_grouping(query)) if isinstance(node, Ref)]
         if is_aggregation(query):
-            values = group_values(query, source)
+            carried = list(values := group_values(query, source))
             keys = [key for key in query.group_by if not is_constant(key)]
             require(all(key in values for key in keys) and bool(keys) == bool(query.group_by))
             groups = source.above(self._alias(), source.query(grouped=True), values)
-            source, rest = groups.filtered(conjuncts(filter(None, [query.having])), with_lookups=False)
+            source, rest = groups.filtered(conjuncts(filter(None, [query.having])))
             require(not rest)
+        if calls := [node for node in walk(*above_grouping(query), subqueries=False) if isinstance(node, WindowCall)]:
+            source, carried = self._windowed(source, carried, calls)
+        if query.distinct:
+            source = self._first_of_each(source, carried, query)
         lowered = {Ref(id_, position(n)): _column(source, output) for n, output in enumerate(query.outputs, 1)}
-        rows = source.query(grouped=query.distinct is not None)
+        rows = source.query(grouped=query.distinct == ())
         if rows.grouped:
             require(all(value and groups_exactly(value.form) for value in lowered.values()))
             require(not any(map(is_constant, query.outputs)) and not query.tail.limit)
@@ -105,16 +126,51 @@ class Fusion:
         columns: dict[Expr, Output] = {column: value for column, value in lowered.items() if value}
         return replace(source.above(self._alias(), rows, columns), relations=frozenset([id_]))
 
-    def _union(self, id_: int, union: SetOperation) -> Input:
-        """It has the columns whose type is the same on both sides."""
-        require(union.operator == "UNION ALL" and union.tail == Tail())
-        left, right = (self.relation(id_, side) for side in (union.left, union.right))
-        first: Query = union
+    def _windowed(self, source: Input, carried: list[Expr], calls: list[WindowCall]) -> tuple[Input, list[Expr]]:
+        """With a column for each of the calls that the engine can compute."""
+        values: dict[Expr, Output] = {expr: value for expr in carried if (value := source.lowering.known(expr))}
+        for call in calls:
+            for part in parts_of_mean(call) if call.call.name == "avg" else [call]:
+                with suppress(Inexact):
+                    values[part] = window(part, source)
+        return source.above(self._alias(), source.query(grouped=False), values), list(values)
+
+    def _first_of_each(self, source: Input, carried: list[Expr], select: Select) -> Input:
+        """DISTINCT ON. Without more to sort by, the row that it keeps is the first that was read."""
+        keys = [meant(key, select) for key in select.distinct or ()]
+        order = [replace(key, expr=meant(key.expr, select)) for key in select.tail.order_by]
+        order = [key for key in order if key.expr not in keys]
+        require(order)
+        number = numbering(keys, order)
+        source, rest = self._windowed(source, carried, [number])[0].filtered([Operator("=", (number, Number("1")))])
+        require(not rest)
+        return source
+
+    def _set_operation(self, id_: int, operation: SetOperation) -> Input:
+        require(operation.tail == Tail() and operation.operator in ("UNION ALL", "UNION", *_SET_JOINS))
+        left, right = (self.relation(id_, side) for side in (operation.left, operation.right))
+        first: Query = operation
         while isinstance(first, SetOperation):
             first = first.left
+        columns: list[Expr] = [Ref(id_, position(n)) for n in range(1, len(first.outputs) + 1)]
+        if operation.operator == "UNION ALL":
+            return self._union(columns, left, right)
+        pairs = [(found(left.lowering.known(each)), found(right.lowering.known(each))) for each in columns]
+        require(pairs and all(groups_exactly(a.form) and _either(a.form, b.form) for a, b in pairs))
+        if operation.operator == "UNION":
+            rows = self._union(columns, left, right)
+        else:
+            assert isinstance(right.table, Nested)
+            on = tuple(is_same(a, b) for a, b in pairs)
+            rows = replace(left, joins=(Joined(_SET_JOINS[operation.operator], right.table, on),))
+        values: dict[Expr, Output] = {each: found(rows.lowering.known(each)) for each in columns}
+        return rows.above(self._alias(), rows.query(grouped=True), values)
+
+    def _union(self, columns: Sequence[Expr], left: Input, right: Input) -> Input:
+        """It has the columns whose type is the same on both sides."""
         alias, known = self._alias(), dict[Expr, Scalar]()
         sides: tuple[list[Scalar], list[Scalar]] = [], []
-        for column in (Ref(id_, position(n)) for n in range(1, len(first.outputs) + 1)):
+        for column in columns:
             a, b = left.lowering.known(column), right.lowering.known(column)
             if isinstance(a, Stored) and isinstance(b, Stored) and (form := _either(a.form, b.form)):
                 name, is_held_alike = f"{alias}#{len(known) + 1}", a == replace(b, name=a.name)
@@ -127,7 +183,7 @@ class Fusion:
             for each, side in zip((left, right), sides, strict=True)
         )
         return Input(
-            Nested(alias, replace(head, appended=(tail,))), frozenset([id_]), replace(left.lowering, known=known.get)
+            Nested(alias, replace(head, appended=(tail,))), left.relations, replace(left.lowering, known=known.get)
         )
 
     def _group(self, group: Group, inputs: Mapping[int, Input], select: Select) -> tuple[Input, list[Expr]]:
@@ -139,7 +195,7 @@ class Fusion:
             source, conditions = self._join_any(source, waiting, conditions, select)
         for nullable in group.left_joined:
             source = self._join_fully(Joining.LEFT, source, *self._group(nullable, inputs, select), select)
-        source, conditions = source.filtered(conditions, with_lookups=False)
+        source, conditions = source.filtered(conditions)
         rest = []
         for condition in conditions:
             try:
@@ -189,15 +245,33 @@ class Fusion:
         columns: dict[Expr, Output] = {column: value for column, value in values.items() if value}
         side = other.above(self._alias(), other.query(grouped=False), columns)
         assert isinstance(side.table, Nested)
-        both = source.knowing(lambda expr: side.lowering.known(expr) or source.lowering.known(expr))
+        both = source.with_lowering(known=lambda expr: side.lowering.known(expr) or source.lowering.known(expr))
         both = replace(both, relations=source.relations | other.relations)
-        on, rest = replace(both, filter=()).filtered(conditions, with_lookups=False)
-        has_equality = any(isinstance(term, Operation) and term.op is Op.EQUAL for term in terms_of(on.filter))
-        require(has_equality or rows_out(side.table.query, self.sizes) <= 1)
+        on, rest = replace(both, filter=()).filtered(conditions)
+        require(any(map(_is_equality, terms_of(on.filter))) or rows_out(side.table.query, self.sizes) <= 1)
         return replace(both, joins=(*source.joins, Joined(kind, side.table, on.filter))), rest
 
     def _alias(self) -> str:
         return f"q{next(self.ids)}"
+
+
+def is_repeatable(query: EngineQuery) -> bool:
+    """Whether two runs give the same rows: none depends on how ties fall, or on the order of a sum of doubles."""
+    for each in query.queries():
+        for part in each.scalars():
+            function = part.function if isinstance(part, Window) else part
+            if isinstance(part, Window) and (part.frame.startswith("ROWS") or part.function.op in _POSITIONAL):
+                return False
+            if isinstance(function, Measure) and function.op is Op.SUM and function.form.kind is Kind.FLOAT:
+                return False
+    return not any(each.top and not each.top.with_ties for each in query.queries())
+
+
+def _is_equality(term: Scalar) -> bool:
+    match term:
+        case Operation(Op.EQUAL) | Operation(Op.NOT, (Operation(Op.IS_DISTINCT),)):
+            return True
+    return False
 
 
 def _column(source: Input, output: Expr) -> Scalar | None:
@@ -209,4 +283,6 @@ def _either(a: Form, b: Form) -> Form | None:
     is_alike = x == y
     if not is_alike or a.shown_scale or b.shown_scale or a.type.length != b.type.length:
         return None
+    if a.kind is Kind.FLOAT:
+        return replace(doubles.either([a, b]), type=a.type)
     return replace(a, bound=max(a.bound, b.bound), years=years_of([a, b]))

@@ -1,57 +1,144 @@
-"""Distinct counts and percentiles. Their parts do not add up, so the engine must have each group whole."""
+"""Aggregates whose parts do not add up, so that the engine must have each group whole."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from catalog.types import FLOAT8, INT8, Kind
 from rewriter.constants import constant_value
-from rewriter.forms import sorts_exactly
+from rewriter.forms import groups_exactly, sorts_exactly
 from rewriter.measures import whole_measure
-from rewriter.partials import PartialRows
-from rewriter.scalars import COUNT, Form, Measure, Op, Value
-from rewriter.tree import Aggregate, Call, Cast, Construct, Expr, Number, SortKey, Syntax, builtin, builtin_operator
+from rewriter.partials import OfGroup, PartialRows
+from rewriter.scalars import COUNT, Form, Inexact, Measure, Op, Scalar, Value, all_of, found, is_present, require
+from rewriter.statistics import STATISTICS, statistic
+from rewriter.tree import (
+    NULL,
+    Aggregate,
+    Call,
+    Cast,
+    Construct,
+    Expr,
+    Number,
+    SortKey,
+    Subscript,
+    Syntax,
+    builtin,
+    builtin_operator,
+)
 
 _NUMBERS = (Kind.INTEGER, Kind.NUMERIC, Kind.FLOAT)
+_ZERO, _ONE = Number("0"), Number("1")
 
 
 def is_holistic(aggregate: Aggregate) -> bool:
-    return aggregate.call.name.startswith("percentile_") or (aggregate.call.name == "count" and aggregate.distinct)
+    name = aggregate.call.name
+    return name.startswith("percentile_") or name == "mode" or (name == "count" and aggregate.distinct)
 
 
-def whole_aggregate(aggregate: Aggregate, rows: PartialRows) -> Expr | None:
-    """In the finish, where its group is one partial row, or none if there is no GROUP BY."""
-    match aggregate:
-        case Aggregate(Call("count"), distinct=True) if measure := whole_measure(aggregate, rows.source):
-            return Construct(Syntax.COALESCE, (_only(rows.column(measure)), Cast(Number("0"), INT8.name)))
-        case Aggregate(Call("percentile_cont" | "percentile_disc", (fraction,)), order_by=(SortKey(arg, direction),)):
-            return None if "DESC" in direction else _percentile(aggregate, fraction, arg, rows)
-    return None
+@dataclass(frozen=True, slots=True)
+class WholeGroups:
+    """In the finish, a group is some partial rows that each have its measures, or none if there is no GROUP BY."""
+
+    rows: PartialRows
+    in_set: Sequence[Expr]  # For each grouping set, the test of whether a group is one of its.
+
+    def rewrite(self, aggregate: Aggregate) -> Expr | None:
+        try:
+            return self._rewrite(aggregate)
+        except Inexact:
+            return None
+
+    def _rewrite(self, aggregate: Aggregate) -> Expr:
+        terms = (found(self.rows.source.lowering.test(aggregate.filter)),) if aggregate.filter else ()
+        match aggregate:
+            case Aggregate(Call("count", (arg,)), distinct=True):
+                count = self._only(whole_measure(aggregate, self.rows.source) or self._count_distinct(arg, terms))
+                return Construct(Syntax.COALESCE, (count, Cast(_ZERO, INT8.name)))
+            case Aggregate(Call("percentile_cont" | "percentile_disc" as name, (fraction,)), order_by=(key,)):
+                require("DESC" not in key.direction)
+                return self._percentiles(name, fraction, found(self.rows.source.lower(key.expr)), terms)
+            case Aggregate(Call("mode", ()), order_by=(key,)):
+                return self._mode(key, terms)
+            case Aggregate(Call(name, args), distinct=False) if name in STATISTICS:
+                return self._statistic(name, args, terms)
+        raise Inexact
+
+    def _count_distinct(self, arg: Expr, terms: tuple[Scalar, ...]) -> Measure:
+        lowering = self.rows.source.lowering
+        if isinstance(arg, Construct) and arg.syntax is Syntax.ROW:
+            values = tuple(found(self.rows.source.lower(field)) for field in arg.args)
+            require(len(values) > 1 and all(groups_exactly(value.form) for value in values))
+            return Measure(Op.COUNT_DISTINCT, values, _filter(terms), COUNT)
+        present = found(lowering.condition(builtin_operator("=", builtin("num_nonnulls", arg), _ONE)))
+        return Measure(Op.COUNT_DISTINCT, (found(lowering.class_number(arg)),), all_of((*terms, present)), COUNT)
+
+    def _percentiles(self, name: str, fractions: Expr, value: Scalar, terms: tuple[Scalar, ...]) -> Expr:
+        if not (isinstance(fractions, Construct) and fractions.syntax is Syntax.ARRAY):
+            return self._percentile(name, fractions, value, terms)
+        require(fractions.args and all(isinstance(each, Number) for each in fractions.args))
+        listed = tuple(self._percentile(name, each, value, terms) for each in fractions.args)
+        return Construct(Syntax.CASE, (Construct(Syntax.IS_NULL, listed[:1]), NULL, Construct(Syntax.ARRAY, listed)))
+
+    def _percentile(self, name: str, fraction: Expr, value: Scalar, terms: tuple[Scalar, ...]) -> Expr:
+        constant = found(constant_value(fraction, self.rows.source.lowering.answers))
+        require(constant.form.kind in _NUMBERS)
+        require(0 <= (number := float(found(constant.value))) <= 1)
+        form = replace(value.form, shown_scale=None)
+
+        def at(op: Op) -> Expr:
+            return self._only(Measure(op, (value, Value(number, Form(FLOAT8))), _filter(terms), form))
+
+        if name == "percentile_disc":
+            can_finish = form.kind not in (
+                Kind.BOOLEAN,
+                Kind.UUID,
+                Kind.TEXT,
+            )  # PostgreSQL's max() would not keep those.
+            require(sorts_exactly(form) and can_finish and not value.form.shown_scale)
+            return at(Op.PERCENTILE)
+        require(form.kind in _NUMBERS)
+        # PostgreSQL interpolates, with the operations that it would have used.
+        below, above = (Cast(at(op), FLOAT8.name) for op in (Op.PERCENTILE_BELOW, Op.PERCENTILE_ABOVE))
+        last = builtin_operator("-", self._only(Measure(Op.COUNT, (value,), _filter(terms), COUNT)), _ONE)
+        place = builtin_operator("*", Cast(fraction, FLOAT8.name), Cast(last, FLOAT8.name))
+        proportion = builtin_operator("-", place, builtin("floor", place))
+        return builtin_operator("+", below, builtin_operator("*", proportion, builtin_operator("-", above, below)))
+
+    def _mode(self, key: SortKey, terms: tuple[Scalar, ...]) -> Expr:
+        """The engine counts each value, and PostgreSQL takes the first of the commonest."""
+        value = found(self.rows.source.lower(key.expr))
+        require(groups_exactly(value.form))
+        column, count = self.rows.column(value, key), Measure(Op.COUNT, (value,), _filter(terms), COUNT)
+
+        def commonest(grouping_set: int) -> Expr:
+            times = self.rows.column(OfGroup(count, grouping_set, (value,)))
+            order = SortKey(times, " DESC"), replace(key, expr=column)
+            ranked = Aggregate(builtin("array_agg", column), order_by=order, filter=builtin_operator(">", times, _ZERO))
+            return Subscript(ranked, "[{}]", (_ONE,))
+
+        return self._by_set(commonest)
+
+    def _statistic(self, name: str, args: Sequence[Expr], terms: tuple[Scalar, ...]) -> Expr:
+        """PostgreSQL computes those of one exact number exactly, and all others in doubles."""
+        lower = self.rows.source.lowering.lower
+        kinds = [found(lower(arg)).form.kind for arg in args]
+        require(all(kind in _NUMBERS for kind in kinds) and (len(args) > 1 or kinds == [Kind.FLOAT]))
+        values = [found(lower(Cast(arg, FLOAT8.name))) for arg in args]
+        condition = all_of((*terms, *(is_present(found(lower(arg))) for arg in args)))
+
+        def measured(op: Op, *places: int) -> Expr:
+            form = COUNT if op is Op.COUNT else Form(FLOAT8)
+            return self._only(Measure(op, tuple(values[at] for at in places), condition, form))
+
+        return statistic(name, measured)
+
+    def _only(self, measure: Measure) -> Expr:
+        return self._by_set(lambda each: Aggregate(builtin("max", self.rows.column(OfGroup(measure, each)))))
+
+    def _by_set(self, value: Callable[[int], Expr]) -> Expr:
+        *first, last = map(value, range(len(self.in_set)))
+        pairs = (part for pair in zip(self.in_set, first, strict=False) for part in pair)
+        return Construct(Syntax.CASE, (*pairs, last)) if first else last
 
 
-def _percentile(aggregate: Aggregate, fraction: Expr, arg: Expr, rows: PartialRows) -> Expr | None:
-    source = rows.source
-    value, constant = source.lower(arg), constant_value(fraction, source.lowering.answers)
-    condition = source.lower(aggregate.filter) if aggregate.filter else None
-    if not (value and constant and constant.form.kind in _NUMBERS) or bool(condition) != bool(aggregate.filter):
-        return None
-    if constant.value is None or not 0 <= (number := float(constant.value)) <= 1:
-        return None
-
-    def at(op: Op) -> Expr:
-        return _only(rows.column(Measure(op, (value, Value(number, Form(FLOAT8))), condition, form)))
-
-    form = replace(value.form, shown_scale=None)
-    if aggregate.call.name == "percentile_disc":
-        can_finish = form.kind not in (Kind.BOOLEAN, Kind.UUID, Kind.TEXT)  # PostgreSQL's max() would not keep those.
-        return at(Op.PERCENTILE) if sorts_exactly(form) and can_finish and not value.form.shown_scale else None
-    if form.kind not in _NUMBERS:
-        return None
-    # PostgreSQL interpolates, with the operations that it would have used.
-    below, above = (Cast(at(op), FLOAT8.name) for op in (Op.PERCENTILE_BELOW, Op.PERCENTILE_ABOVE))
-    last = builtin_operator("-", _only(rows.column(Measure(Op.COUNT, (value,), condition, COUNT))), Number("1"))
-    place = builtin_operator("*", Cast(fraction, FLOAT8.name), Cast(last, FLOAT8.name))
-    proportion = builtin_operator("-", place, builtin("floor", place))
-    return builtin_operator("+", below, builtin_operator("*", proportion, builtin_operator("-", above, below)))
-
-
-def _only(column: Expr) -> Expr:
-    return Aggregate(builtin("max", column))
+def _filter(terms: tuple[Scalar, ...]) -> Scalar | None:
+    return all_of(terms) if terms else None

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from catalog.types import Kind
 from rewriter.estimates import distinct
 from rewriter.lower import Lowering
-from rewriter.needs import Answers, is_row_local
+from rewriter.needs import Answers
+from rewriter.questions import operands_of
 from rewriter.scalars import (
-    BOOLEAN,
     COUNT,
+    MAX_ROWS,
+    PICKS,
     EngineQuery,
-    Form,
     Joined,
-    Lookup,
     Measure,
     Nested,
     Op,
@@ -25,13 +26,12 @@ from rewriter.scalars import (
     Scalar,
     Stored,
     Value,
+    Window,
     found,
+    operands,
     terms_of,
 )
-from rewriter.tree import Expr, Node, Ref, rebuild, refs, substitute
-
-MAX_LOOKUP_VALUES = 6_000
-SUBJECT = Ref(0, "c2")  # In a lookup's expression.
+from rewriter.tree import Expr, refs
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -55,58 +55,36 @@ class Input:
         return EngineQuery(self.table, tuple(outputs), self.filter, grouped, self.joins, origins=self.origins)
 
     def operands(self, expr: Expr) -> dict[Expr, Scalar]:
-        """Its largest parts that the engine can evaluate."""
-        lowered: dict[Expr, Scalar] = {}
+        return operands_of(expr, self.lower)
 
-        def visit(node: Node) -> Node | None:
-            if isinstance(node, Expr) and is_row_local(node) and (value := self.lower(node)):
-                lowered[node] = value
-                return node
-            return None
+    def test(self, expr: Expr) -> Scalar | None:
+        """For an aggregate's FILTER."""
+        return self.lowering.test(expr) if self.covers(expr) else None
 
-        rebuild(expr, visit)
-        return lowered
+    def with_lowering(self, **changes: Any) -> Input:
+        return replace(self, lowering=replace(self.lowering, **changes))
 
-    def lookup(self, expr: Expr, form: Form) -> Lookup | None:
-        if not (isinstance(self.table, str) and not self.joins and self.covers(expr) and is_row_local(expr)):
-            return None
-        operands = self.operands(expr)
-        if len(subjects := set(operands.values())) != 1:
-            return None
-        (subject,) = subjects
-        if subject.form.shown_scale or distinct(subject) > MAX_LOOKUP_VALUES:
-            return None
-        over_subject = substitute(expr, dict.fromkeys(operands, SUBJECT))
-        return Lookup(subject, over_subject, EngineQuery(self.table, (subject,)), form)
-
-    def filtered(self, conditions: Sequence[Expr], *, with_lookups: bool) -> tuple[Input, list[Expr]]:
+    def filtered(self, conditions: Sequence[Expr]) -> tuple[Input, list[Expr]]:
         """By those that it can take. The rest are returned."""
 
-        def term_of(source: Input, condition: Expr) -> Scalar | None:
-            return source.lowering.lower(condition) or (source.lookup(condition, BOOLEAN) if with_lookups else None)
-
         def lower_again(condition: Expr, answers: Answers) -> Iterable[Scalar]:
-            lowering = replace(self.lowering, answers=answers, times={})
-            return terms_of([found(term_of(replace(self, lowering=lowering), condition))])
+            return terms_of([found(replace(self.lowering, answers=answers, times={}).condition(condition))])
 
         origins, rest = [], []
         for condition in conditions:
-            if term := term_of(self, condition):
+            if term := self.lowering.condition(condition):
                 origins.append(Origin(condition, tuple(terms_of([term])), lower_again))
             else:
                 rest.append(condition)
         terms = (*self.filter, *(term for origin in origins for term in origin.terms))
         return replace(self, filter=terms, origins=(*self.origins, *origins)), rest
 
-    def knowing(self, known: Callable[[Expr], Scalar | None]) -> Input:
-        return replace(self, lowering=replace(self.lowering, known=known))
-
     def above(self, alias: str, query: EngineQuery, values: Mapping[Expr, Output]) -> Input:
         """The rows of a query, with these values as its columns."""
         nested, columns = nest(alias, query, list(values.values()))
         known = dict(zip(values, columns, strict=True))
         relations = frozenset(column.relation for column in refs(*values))
-        return Input(nested, relations, replace(self.lowering, known=known.get))
+        return Input(nested, relations, replace(self.lowering, known=known.get, domain=None, divides=True))
 
 
 def nest(alias: str, query: EngineQuery, outputs: Sequence[Output]) -> tuple[Nested, list[Stored]]:
@@ -120,10 +98,11 @@ def nest(alias: str, query: EngineQuery, outputs: Sequence[Output]) -> tuple[Nes
         if output not in listed:
             listed.append(output)
         name = Nested(alias, query).column_name(listed.index(output))
-        if isinstance(output, Stored):  # The engine may hold it in a way of its own.
-            return replace(output, name=name, form=form)
-        is_sum = isinstance(output, Measure) and output.op is Op.SUM
-        return Stored(name, form, distinct=1 << 30 if is_sum else int(distinct(output)))
+        is_picked = isinstance(output, Window) and output.function.op in PICKS
+        held = operands(output)[0] if is_picked else output
+        if isinstance(held, Stored):  # The engine may hold it in a way of its own.
+            return replace(held, name=name, form=form)
+        return Stored(name, form, distinct=int(min(distinct(output), MAX_ROWS)))
 
     columns = list(map(column, outputs))
     filler = Measure(Op.COUNT, (), None, COUNT) if query.grouped else Value(1, COUNT)

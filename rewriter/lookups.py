@@ -1,35 +1,96 @@
-"""Asking PostgreSQL about each value of a lookup's subject, and putting its answers in the engine's query."""
+"""Putting a question to PostgreSQL, and its answers in the engine's query."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from catalog.types import INT4, Kind
+from catalog.types import INT4
+from rewriter.refusal import unsupported
 from rewriter.render import render
-from rewriter.scalars import ClassOf, EngineQuery, Lookup, OneOf, Scalar
-from rewriter.tree import Partial, Ref, Select, WindowCall, builtin
+from rewriter.scalars import ClassOf, EngineQuery, Lookup, OneOf, Op, Operation, Question, Scalar, replaced
+from rewriter.tree import (
+    Collate,
+    Construct,
+    Expr,
+    Number,
+    Partial,
+    Ref,
+    Select,
+    Syntax,
+    WindowCall,
+    builtin,
+    builtin_operator,
+)
+
+Texts = Sequence[Sequence[str | None]]  # For each column of a question's domain.
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    texts: Texts
+    rows: Sequence[Sequence[int]]  # What `lookup_sql` returned for them.
 
 
 @lru_cache(512)
-def lookup_sql(lookup: Lookup, parameters: int) -> str:
-    """It takes an array of positions and one of values. It returns the positions that pass, or each with its class."""
+def lookup_sql(question: Question, parameters: int) -> str:
+    """It returns the positions that pass, or each with the first of its class: -1 if their results print apart."""
     position = Ref(0, "c1")
-    if lookup.form.kind is Kind.BOOLEAN:
-        select = Select((position,), Partial(0), (lookup.expr,))
+
+    def in_class(name: str, value: Expr) -> Expr:
+        return WindowCall(builtin(name, value), False, None, (question.expr,), (), "", ())
+
+    if question.is_test:
+        select = Select((position,), Partial(0), (question.expr,))
     else:
-        first_alike = WindowCall(builtin("min", position), False, None, (lookup.expr,), (), "", ())
-        select = Select((position, first_alike), Partial(0))
-    return render(select, {0: [INT4, lookup.subject.form.type]}, parameters)
+        shown = Collate(builtin("concat", question.expr), 'pg_catalog."C"')
+        is_alike = builtin_operator("=", shown, in_class("first_value", shown))
+        select = Select(
+            (position, Construct(Syntax.CASE, (is_alike, in_class("min", position), Number("-1")))), Partial(0)
+        )
+    return render(select, {0: [INT4, *(operand.form.type for operand in question.operands)]}, parameters)
 
 
-def answer(lookup: Lookup, values: Sequence[str | None], rows: Sequence[Sequence[int]]) -> Scalar:
-    texts = tuple(values[row[0]] for row in rows)
-    if lookup.form.kind is Kind.BOOLEAN:
-        return OneOf(lookup.subject, texts)
-    classes = tuple(number for _, number in rows)
-    return lookup.subject if len(set(classes)) == len(classes) else ClassOf(lookup.subject, texts, classes)
+def lookup_arrays(question: Question, texts: Texts) -> Texts:
+    """The parameters of `lookup_sql`."""
+    return [list(map(str, range(len(texts[0])))), *texts[: len(question.operands)]]
 
 
-def answered(query: EngineQuery, answers: Mapping[Scalar, Scalar]) -> EngineQuery:
-    terms, split_by = (tuple(answers.get(each, each) for each in scalars) for scalars in (query.filter, query.split_by))
-    return replace(query, filter=terms, split_by=split_by).with_nested(lambda nested: answered(nested, answers))
+def answered(query: EngineQuery, answers: Mapping[Question, Answer]) -> EngineQuery:
+    done: dict[Lookup, Scalar] = {}
+
+    def edit(scalar: Scalar) -> Scalar | None:
+        if isinstance(scalar, Lookup) and scalar not in done:
+            done[scalar] = _value(scalar, answers[scalar.question])
+        return done[scalar] if isinstance(scalar, Lookup) else None
+
+    return replace(
+        query,
+        outputs=replaced(query.outputs, edit),
+        filter=replaced(query.filter, edit),
+        joins=tuple(replace(join, on=replaced(join.on, edit)) for join in query.joins),
+        top=query.top and replace(query.top, keys=replaced(query.top.keys, edit)),
+    ).with_nested(lambda nested: answered(nested, answers))
+
+
+def _value(lookup: Lookup, answer: Answer) -> Scalar:
+    question, subjects = lookup.question, lookup.subjects
+    texts = tuple(tuple(answer.texts[question.domain.outputs.index(subject)]) for subject in subjects)
+    if question.is_test:
+        passing = sorted(at for (at,) in answer.rows)
+        if len(subjects) == 1:
+            return OneOf(subjects[0], tuple(texts[0][at] for at in passing))
+        numbers = [1] * len(texts[0])
+        for at in passing:
+            numbers[at] = 2
+        return ClassOf(subjects, texts, tuple(numbers), ("f", "t"), lookup.form)
+    firsts = [first for _, first in sorted(answer.rows, key=lambda row: row[0])]
+    if -1 in firsts:
+        raise unsupported("Grouping by an expression whose equal values print apart")
+    classes = {first: number for number, first in enumerate(dict.fromkeys(firsts), 1)}
+    numbered = ClassOf(subjects, texts, tuple(map(classes.__getitem__, firsts)))
+    if lookup.operand is None:
+        return numbered
+    if len(classes) == len(firsts):
+        operand = question.operands[lookup.operand]  # The cast keeps it from being held as a code.
+        return Operation(Op.CAST, (operand,), lookup.form)
+    return replace(numbered, labels=tuple(answer.texts[lookup.operand][at] for at in classes), form=lookup.form)

@@ -5,16 +5,20 @@ bounds rule out overflow, so whatever could raise is left for PostgreSQL to rais
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
+from decimal import Context, Decimal
+from typing import TypeVar
 
 from catalog.types import (
     BUILTIN_BY_NAME,
     FIRST_USER_OID,
     FLOAT8,
     INT2,
+    INT4,
     INT8,
     INTEGER_MAX,
+    INTERVAL,
     NUMERIC,
     TEXT,
     TIMES,
@@ -22,15 +26,17 @@ from catalog.types import (
     Kind,
     Type,
 )
-from rewriter import moments
-from rewriter.constants import array_values, constant_value
+from rewriter import decimals, doubles, moments
+from rewriter.constants import array_values, constant_value, interval_value
 from rewriter.expression_types import likely_type
 from rewriter.forms import EXACT_NUMBERS, common_form, common_number, shown_scale, sorts_exactly, unwidened
 from rewriter.lower_time import TimeLowering
-from rewriter.needs import Answers, as_compared, is_constant
+from rewriter.needs import Answers, as_compared, as_interval, is_constant
+from rewriter.questions import Domain
 from rewriter.scalars import (
     BOOLEAN,
     COMPARE,
+    MAX_ROWS,
     SCALE,
     Capabilities,
     Form,
@@ -38,14 +44,30 @@ from rewriter.scalars import (
     Op,
     Operation,
     Scalar,
-    Stored,
     Value,
     found,
     is_exact_double,
     parts,
     require,
 )
-from rewriter.tree import NULL, Call, Cast, Construct, Expr, Number, Operator, Quantified, Ref, String, Syntax
+from rewriter.tree import (
+    NULL,
+    Aggregate,
+    Call,
+    Cast,
+    Construct,
+    Expr,
+    Number,
+    Operator,
+    Quantified,
+    Ref,
+    String,
+    Syntax,
+    WindowCall,
+    builtin,
+)
+
+Mean = TypeVar("Mean", bound=Aggregate | WindowCall)
 
 _COMPARISONS = {
     "=": Op.EQUAL,
@@ -55,6 +77,7 @@ _COMPARISONS = {
     ">": Op.GREATER,
     ">=": Op.GREATER_OR_EQUAL,
 }
+_COMPARISONS |= {f"OPERATOR(pg_catalog.{name})": op for name, op in _COMPARISONS.items()}
 _ARITHMETIC = {"+": Op.ADD, "-": Op.SUBTRACT, "*": Op.MULTIPLY, "/": Op.DIVIDE, "%": Op.MODULO}
 _ARITHMETIC |= {f"OPERATOR(pg_catalog.{name})": op for name, op in _ARITHMETIC.items()}
 _NEGATED = {
@@ -64,9 +87,13 @@ _NEGATED = {
     Syntax.IS_NOT_DISTINCT: Syntax.IS_DISTINCT,
     Syntax.NOT_IN: Syntax.IN,
 }
+_ROUNDINGS = {"floor": Op.FLOOR, "round": Op.ROUND, "trunc": Op.TRUNCATE}
+_ZERO = Value(0, Form(INT2))
+_EXACT = Context(prec=250)
 _MAX_NESTED_CHOICES = 3
+_MOST_BUCKETS = 1_000_000
 _EXACT_QUOTIENTS = 10**16  # A numeric quotient has 16 digits, so one of a smaller dividend never rounds up to a whole.
-_FLOAT_FACTORS = (1e-6, 1e6)  # A stored double can take one of these without leaving the normal range.
+_DEAR = frozenset([Op.ADD_MONTHS])
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +103,10 @@ class Lowering:
     capabilities: Capabilities
     choices: int = 0  # The CASEs and COALESCEs around the expression at hand.
     times: dict[Scalar, moments.Moment] = field(default_factory=dict)
+    domain: Domain | None = None  # For lookups.
+    is_thorough: bool = False  # It also does what pays only if the partial rows would be many, and no cache stores.
+    divides: bool = False  # Numerics, which is too slow for each row of a table.
+    may_raise: bool = False  # The engine is sure to evaluate it for every row that PostgreSQL would.
 
     def lower(self, expr: Expr) -> Scalar | None:
         try:
@@ -83,7 +114,36 @@ class Lowering:
         except Inexact:
             return None
         used = {part.op for part in parts([scalar]) if isinstance(part, Operation)}
-        return scalar if used <= self.capabilities.operations else None
+        return scalar if used <= self.capabilities.operations and (self.is_thorough or not used & _DEAR) else None
+
+    def condition(self, expr: Expr) -> Scalar | None:
+        """Something that is true exactly where it is. Elsewhere it may be false for NULL."""
+        if (exact := self.lower(expr)) or not self.domain:
+            return exact if exact and exact.form.kind is Kind.BOOLEAN else None
+        whole = self.domain.test(expr, self._on_domain)
+        if whole and len(whole.subjects) == 1:
+            return whole
+        match expr:
+            case Construct(Syntax.NOT, (Construct(Syntax.AND | Syntax.OR as syntax, args),)):
+                negated = tuple(Construct(Syntax.NOT, (arg,)) for arg in args)
+                return self.condition(Construct(Syntax.OR if syntax is Syntax.AND else Syntax.AND, negated))
+            case Construct(Syntax.AND | Syntax.OR as syntax, args):
+                if len(terms := list(filter(None, map(self.condition, args)))) == len(args):
+                    return self._test(Op[syntax.name], *terms)
+        return whole
+
+    def test(self, expr: Expr) -> Scalar | None:
+        """A condition within an expression."""
+        return self.condition(expr) if self.is_thorough else self.lower(expr)
+
+    def class_number(self, expr: Expr) -> Scalar | None:
+        return self.domain.number(expr, self._on_domain) if self.domain else None
+
+    def stand_ins(self, expr: Expr) -> dict[Expr, Scalar] | None:
+        return self.domain.stand_ins(expr, self._on_domain) if self.domain else None
+
+    def _on_domain(self, expr: Expr) -> Scalar | None:
+        return Lowering(found(self.domain).known, self.answers, self.capabilities).lower(expr)
 
     @property
     def _time(self) -> TimeLowering:
@@ -120,11 +180,14 @@ class Lowering:
                 like = self._like(self._scalar(value), pattern)
                 return like if name == "~~" else self._test(Op.NOT, like)
             case Operator("-", (arg,)):
-                return self._arithmetic(Op.SUBTRACT, Value(0, Form(INT2)), self._scalar(arg))
+                require(self._scalar(arg).form.kind in EXACT_NUMBERS)
+                return self._arithmetic(Op.SUBTRACT, _ZERO, self._scalar(arg))
             case Operator(name, (left, right)) if name in _ARITHMETIC:
                 op, first = _ARITHMETIC[name], self._scalar(left)
                 if first.form.kind in TIMES and op in (Op.ADD, Op.SUBTRACT):
                     return self._time.arithmetic(1 if op is Op.ADD else -1, first, right)
+                if op is Op.DIVIDE:
+                    return self._divided(first, right)
                 return self._arithmetic(op, first, self._scalar(right))
             case Construct(Syntax.CASE, (*pairs, default)):
                 return self._nested()._case(pairs[::2], [*pairs[1::2], default])
@@ -133,9 +196,17 @@ class Lowering:
                 return self._nested()._case(tests, [*pairs[1::2], default])
             case Construct(Syntax.COALESCE, args) if len(args) > 1:
                 return self._nested()._case([Construct(Syntax.IS_NOT_NULL, (arg,)) for arg in args[:-1]], args)
+            case Construct(Syntax.GREATEST | Syntax.LEAST as syntax, (first_arg, other)):  # Of equals, the first.
+                wins = Operator(">=" if syntax is Syntax.GREATEST else "<=", (first_arg, other))
+                wins_too = () if isinstance(other, Number) else (Construct(Syntax.IS_NULL, (other,)),)
+                return self._nested()._case([wins, *wins_too], [first_arg] * (1 + len(wins_too)) + [other])
+            case Aggregate(Call("avg")) | WindowCall(Call("avg")):
+                return self._mean(expr)
             case Construct(Syntax.NULLIF, (left, right)):
                 kept = self._scalar(left)  # The result has the type that `=` takes, which need not be its own.
-                require(kept.form.kind is self._operand(right, left, kept).form.kind is Kind.INTEGER)
+                kinds = kept.form.kind, self._operand(right, left, kept).form.kind
+                is_double = kept.form.type.oid == FLOAT8.oid and kinds[1] is Kind.FLOAT
+                require(is_double or (kinds[0] in (Kind.NUMERIC, kinds[1]) and kinds[1] in EXACT_NUMBERS))
                 return self._nested()._case([Operator("=", (left, right))], [NULL, left])
             case Cast(arg, name) if name in BUILTIN_BY_NAME:
                 return self._explicit_cast(self._scalar(arg), BUILTIN_BY_NAME[name])
@@ -151,26 +222,43 @@ class Lowering:
             return self._cast(value, Form(replace(TEXT, collation=form.type.collation)))
         if type_ in (NUMERIC, FLOAT8) and form.type.oid == type_.oid and not form.as_text:
             return value
-        if type_ is FLOAT8 and form.kind is Kind.NUMERIC:  # One correctly rounded division of two exact doubles.
-            require(form.bound < 2**53 and form.digits <= 18)
-            return self._cast(value, Form(FLOAT8))
+        if type_ is FLOAT8:
+            return self._double(value)
+        if type_.kind is Kind.INTEGER and form.kind is Kind.NUMERIC and (form.scale or form.shown_scale):
+            value = decimals.rounded(Op.ROUND, value, self.capabilities)
         whole = unwidened(value)
         require(whole.form.kind in EXACT_NUMBERS and not whole.form.scale and not whole.form.shown_scale)
-        require(type_.kind is Kind.INTEGER or type_ in (NUMERIC, FLOAT8))
+        require(type_.kind is Kind.INTEGER or type_ is NUMERIC)
         require(form.kind is not Kind.FLOAT or type_ is not NUMERIC)  # That cast keeps 15 digits.
         return self._cast(whole, Form(type_, bound=whole.form.bound))
+
+    def _double(self, value: Scalar) -> Scalar:
+        form = value.form
+        if form.kind is Kind.FLOAT and form.type.oid == FLOAT8.oid:
+            return value
+        require(form.kind in (Kind.FLOAT, *EXACT_NUMBERS))
+        if isinstance(value, Value) and value.value is not None:
+            return doubles.constant(float(value.value) + 0.0 if form.kind in EXACT_NUMBERS else float(value.value))
+        if form.kind is Kind.NUMERIC:  # One correctly rounded division of two exact doubles.
+            require(form.bound < 2**53 and form.digits <= 18)
+        narrow = unwidened(value)
+        return self._cast(narrow, doubles.either([narrow.form]))
 
     def _call(self, call: Call) -> Scalar:
         match call:
             case Call("floor", (Operator("/", (dividend, divisor)),)) if is_constant(divisor):
-                return self._bucket(dividend, divisor)
-            case Call("floor" | "ceil" | "trunc" | "round", (arg,)):
-                value = self._scalar(arg)
-                require(value.form.kind is not Kind.INTEGER and unwidened(value).form.kind is Kind.INTEGER)
-                require(not value.form.scale)
-                return value
+                with suppress(Inexact):
+                    return self._bucket(dividend, divisor)
+                return self._rounded(call)
+            case Call("floor" | "ceil" | "ceiling" | "trunc" | "round"):
+                return self._rounded(call)
+            case Call("width_bucket", (arg, *limits)) if len(limits) == 3:
+                return self._nested()._width_bucket(arg, *map(self._exact_constant, limits))
             case Call("extract", (String(name), source)) if name.lower() == "epoch":
-                microseconds = self._time.epoch(self._scalar(source))
+                if isinstance(source, Operator) and likely_type(source) is INTERVAL:
+                    microseconds = self._time.elapsed(*source.args)
+                else:
+                    microseconds = self._time.epoch(self._scalar(source))
                 return self._arithmetic(
                     Op.MULTIPLY, microseconds, Value(Decimal("1e-6"), Form(NUMERIC, scale=6, bound=1))
                 )
@@ -178,6 +266,72 @@ class Lowering:
                 require(self._scalar(arg).form.kind in EXACT_NUMBERS)
                 return self._nested()._case([Operator("<", (arg, Number("0")))], [Operator("-", (arg,)), arg])
         return self._time.call(call)
+
+    def _rounded(self, call: Call) -> Scalar:
+        arg, *rest = call.args
+        value, name = self._scalar(arg), call.name
+        form, is_whole = value.form, unwidened(value).form.kind is Kind.INTEGER
+        if is_whole and form.kind is not Kind.INTEGER and not (form.scale or rest):
+            return value
+        if name == "floor" and form.kind is Kind.FLOAT:
+            return doubles.floor(self._double(value))
+        require(form.kind is Kind.NUMERIC)
+        if name.startswith("ceil"):
+            negated = decimals.rounded(Op.FLOOR, self._arithmetic(Op.SUBTRACT, _ZERO, value), self.capabilities)
+            return self._arithmetic(Op.SUBTRACT, _ZERO, negated)
+        places = (int(self._exact_constant(each)) for each in rest)
+        return decimals.rounded(_ROUNDINGS[name], value, self.capabilities, *places)
+
+    def _width_bucket(self, arg: Expr, low: Decimal, high: Decimal, count: Decimal) -> Scalar:
+        require(self._scalar(arg).form.kind is Kind.NUMERIC and low < high and 0 < count < _MOST_BUCKETS)
+        start, end, width, last = (Number(f"{each:f}") for each in (low, high, _EXACT.subtract(high, low), count + 1))
+        spread = Operator("*", (Operator("-", (arg, start)), Number(f"{count:f}")))
+        within = Operator("+", (Cast(builtin("floor", Operator("/", (spread, width))), INT4.name), Number("1")))
+        bucket = self._case([Operator("<", (arg, start)), Operator(">=", (arg, end))], [Number("0"), last, within])
+        return self._cast(bucket, Form(INT4, bound=int(count) + 1))
+
+    def _exact_constant(self, expr: Expr) -> Decimal:
+        constant = found(constant_value(expr, self.answers))
+        require(constant.form.kind in EXACT_NUMBERS)
+        return Decimal(found(constant.value))
+
+    def _divided(self, dividend: Scalar, expr: Expr) -> Scalar:
+        divisor = self._scalar(expr)
+        kinds = {dividend.form.kind, divisor.form.kind}
+        if kinds == {Kind.INTEGER}:
+            return self._arithmetic(Op.DIVIDE, dividend, divisor)
+        match expr, divisor:
+            case (Construct(Syntax.NULLIF, (_, Number("0" | "0.0"))), _) | (_, Value(int() | float() | Decimal())):
+                require(not isinstance(divisor, Value) or divisor.value)
+            case _:
+                require(self.may_raise and Kind.FLOAT in kinds)
+                require(FLOAT8.oid in (dividend.form.type.oid, divisor.form.type.oid) or len(kinds) > 1)
+                checked = self._double(divisor)
+                return self._arithmetic(Op.DIVIDE, dividend, Operation(Op.NONZERO, (checked,), checked.form))
+        if Kind.FLOAT in kinds:
+            return self._arithmetic(Op.DIVIDE, dividend, divisor)
+        require(kinds <= EXACT_NUMBERS and self.is_thorough)
+        if isinstance(divisor, Value):
+            with suppress(Inexact):
+                exact = self._cast(dividend, replace(dividend.form, type=NUMERIC))
+                return decimals.as_quotient(
+                    self._arithmetic(Op.MULTIPLY, exact, decimals.reciprocal(divisor)), exact, divisor
+                )
+        require(self.divides)
+        return decimals.quotient(dividend, divisor, self.capabilities)
+
+    def _mean(self, average: Aggregate | WindowCall) -> Scalar:
+        """Its sum and its count must be known. The sum is NULL where the count is 0."""
+        summed, count = (found(self.known(each)) for each in parts_of_mean(average))
+        none = self._test(Op.EQUAL, count, moments.integer(0))
+        count = self._operation(Op.CASE, [none, Value(None, count.form), count], count.form)
+        if summed.form.kind is Kind.FLOAT:
+            require(not summed.form.has_minus_zero)
+            return Operation(Op.DIVIDE, (summed, self._double(count)), doubles.mean_of(summed.form))
+        largest = self.capabilities.largest_decimal
+        is_cut = summed.form.bound in (largest, INTEGER_MAX[INT8.oid])
+        bound = None if is_cut else summed.form.bound // MAX_ROWS // 10**summed.form.scale + 1
+        return decimals.quotient(summed, count, self.capabilities, bound)
 
     def _bucket(self, dividend: Expr, divisor: Expr) -> Scalar:
         """`floor(dividend / divisor)`, by which tools bin numbers and times."""
@@ -208,11 +362,17 @@ class Lowering:
             return self._scalar(expr)
         expected = likely_type(other)
         require(expected is None or expected.kind is lowered.form.type.kind)
-        return found(constant_value(as_compared(expr, other), self.answers, lowered.form.type))
+        constant = found(constant_value(as_compared(expr, other), self.answers, lowered.form.type))
+        is_mixed = unwidened(lowered).form.kind is Kind.FLOAT and isinstance(expr, Number)
+        return self._double(constant) if is_mixed else constant
 
     def _compare(self, op: Op, left: Expr, right: Expr) -> Scalar:
         if is_constant(left):
             op, left, right = mirrored(op), right, left
+        if isinstance(left, Operator) and likely_type(left) is INTERVAL:
+            months, days, microseconds = found(interval_value(as_interval(right), self.answers))
+            length = moments.integer((30 * months + days) * moments.DAY + microseconds)  # As intervals compare.
+            return self._test(op, self._time.elapsed(*left.args), self._cast(length, length.form))
         first = self._scalar(left)
         operands = self._comparable([first, self._operand(right, left, first)])
         if op not in (Op.EQUAL, Op.NOT_EQUAL, Op.IS_DISTINCT):
@@ -264,18 +424,11 @@ class Lowering:
             return self._cast(time, Form(TIMESTAMP))
         return self._time.cast(time, TIMESTAMP)
 
-    def _scaled_float(self, op: Op, value: Scalar, factor: Scalar) -> Scalar:
-        is_stored = isinstance(value, Stored) or (isinstance(value, Operation) and value.op is Op.CAST)
-        require(op in (Op.MULTIPLY, Op.DIVIDE) and is_stored and isinstance(factor, Value))
-        require(factor.form.kind in EXACT_NUMBERS or factor.form.type is FLOAT8)
-        number = float(found(factor.value if isinstance(factor, Value) else None))
-        require(_FLOAT_FACTORS[0] <= number <= _FLOAT_FACTORS[1])
-        return self._operation(op, [value, Value(number, Form(FLOAT8))], Form(FLOAT8))
-
     def _arithmetic(self, op: Op, left: Scalar, right: Scalar) -> Scalar:
         a, b = left.form, right.form
-        if a.kind is Kind.FLOAT and a.type.oid == FLOAT8.oid:
-            return self._scaled_float(op, left, right)
+        if Kind.FLOAT in (a.kind, b.kind):
+            require(FLOAT8.oid in (a.type.oid, b.type.oid) or a.kind is not b.kind)  # Two reals give a real.
+            return doubles.arithmetic(op, self._double(left), self._double(right))
         require({a.kind, b.kind} <= EXACT_NUMBERS)
         form = common_number([a, b])
         if op in (Op.DIVIDE, Op.MODULO):
@@ -300,7 +453,7 @@ class Lowering:
         return replace(self, choices=self.choices + 1)
 
     def _case(self, tests: Sequence[Expr], results: Sequence[Expr]) -> Scalar:
-        conditions = list(map(self._boolean, tests))
+        conditions = [found(self.condition(test)) if self.is_thorough else self._boolean(test) for test in tests]
         are_labels = all(isinstance(result, String) or result == NULL for result in results)
         values = [
             Value(result.value, Form(TEXT))
@@ -336,6 +489,10 @@ class Lowering:
         require(form.kind is not Kind.INTEGER or form.bound <= INTEGER_MAX[form.type.oid])
         require(form.kind is not Kind.NUMERIC or form.digits <= self.capabilities.decimal_digits)
         return form
+
+
+def parts_of_mean(average: Mean) -> list[Mean]:
+    return [replace(average, call=builtin(name, *average.call.args)) for name in ("sum", "count")]
 
 
 def mirrored(op: Op) -> Op:

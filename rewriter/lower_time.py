@@ -3,12 +3,29 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from catalog.types import DATE, FLOAT8, INT2, INT4, NUMERIC, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind, Type
+from catalog.types import DATE, INT2, INT4, NUMERIC, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind, Type
+from rewriter import doubles
 from rewriter.constants import constant_value, interval_value, text_value
-from rewriter.moments import DAY, HOUR, MINUTE, SECOND, UNIX_EPOCH, Moment, Zone, add, field_of, ordinal
+from rewriter.moments import (
+    DAY,
+    HOUR,
+    MINUTE,
+    SECOND,
+    UNIX_EPOCH,
+    Moment,
+    Zone,
+    add,
+    difference,
+    divide,
+    farthest,
+    field_of,
+    modulo,
+    months_between,
+    ordinal,
+)
 from rewriter.needs import Answers, as_compared, as_interval, is_constant
-from rewriter.scalars import Form, Inexact, Op, Operation, Scalar, found, require
-from rewriter.tree import Call, Expr
+from rewriter.scalars import Inexact, Op, Operation, Scalar, found, require
+from rewriter.tree import Call, Expr, Operator
 
 _STRIDES = {"second": SECOND, "minute": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
@@ -36,11 +53,15 @@ class TimeLowering:
                 return self._kept(self._truncated(moment, self._field(unit), self._text(zone[0]) if zone else None))
             case "date_bin", (stride, source, origin):
                 return self._kept(self._binned(stride, source, origin))
+            case "extract" | "date_part", (name, Call("age", (later, earlier)) as age) if self.answers.is_builtin(age):
+                return _as_result(self._age(self._field(name), later, earlier), call)
+            case "extract" | "date_part", (name, Operator("-", (later, earlier))) if not is_constant(earlier):
+                require(self._field(name) == "day")
+                return _as_result(divide(self.elapsed(later, earlier), DAY), call)
             case "extract" | "date_part", (name, source):
                 moment, part = self._moment(self.scalar(source)), self._field(name)
                 require(moment.type.kind is not Kind.DATE or part not in ("hour", "minute"))
-                number = field_of(self._cast(moment, TIMESTAMP), part)
-                return Operation(Op.CAST, (number,), replace(number.form, type=_result_type(call)))
+                return _as_result(field_of(self._cast(moment, TIMESTAMP), part), call)
         raise Inexact
 
     def cast(self, time: Scalar, type_: Type) -> Scalar:
@@ -51,20 +72,29 @@ class TimeLowering:
         if not is_constant(operand):
             other = self._moment(self.scalar(operand))
             require(sign < 0 and moment.type.kind is other.type.kind is Kind.DATE)
-            days = moment.whole(DAY), other.whole(DAY)
-            bound = (max(moment.span[1], other.span[1]) - min(moment.span[0], other.span[0])) // DAY
-            difference = Operation(Op.SUBTRACT, days, replace(days[0].form, bound=bound))
-            return Operation(Op.CAST, (difference,), Form(INT4, bound=bound))
+            days = difference(moment.whole(DAY), other.whole(DAY), farthest(moment, other) // DAY)
+            return Operation(Op.CAST, (days,), replace(days.form, type=INT4))
         if (interval := interval_value(operand, self.answers)) is None:
             count = found(constant_value(operand, self.answers))
             require(moment.type.kind is Kind.DATE and count.form.type in (INT2, INT4))
             return self._kept(moment.plus(sign * int(found(count.value)) * DAY))
-        days_apart, microseconds = (sign * each for each in interval)
+        months, days_apart, microseconds = (sign * each for each in interval)
         if moment.type.kind is not Kind.TIMESTAMPTZ:
-            return self._kept(self._cast(moment, TIMESTAMP).plus(days_apart * DAY + microseconds))
+            moment = self._cast(moment, TIMESTAMP)
+            return self._kept((moment.plus_months(months) if months else moment).plus(days_apart * DAY + microseconds))
+        if months:
+            moment = self._to_utc(self._to_local(moment, None).plus_months(months), None)
         if days_apart:  # A day keeps the time on the clock, whatever the offset does.
             moment = self._to_utc(self._to_local(moment, None).plus(days_apart * DAY), None)
         return self._kept(moment.plus(microseconds))
+
+    def elapsed(self, later: Expr, earlier: Expr) -> Scalar:
+        """The microseconds in `later - earlier`, where that is an interval."""
+        a, b = (self._moment(self.scalar(each)) for each in (later, earlier))
+        require(a.type.kind is not Kind.DATE or b.type.kind is not Kind.DATE)
+        if Kind.TIMESTAMPTZ in (a.type.kind, b.type.kind):
+            a, b = self._cast(a, TIMESTAMPTZ), self._cast(b, TIMESTAMPTZ)
+        return difference(a.whole(1), b.whole(1), farthest(a, b))
 
     def epoch(self, time: Scalar) -> Scalar:
         """In microseconds. That of a date has another scale."""
@@ -78,7 +108,18 @@ class TimeLowering:
         moment, stride = self._moment(self.scalar(source)), seconds * SECOND
         require(moment.years.start in _EPOCH_YEARS and moment.years.stop in _EPOCH_YEARS)
         number = add(moment.plus(-(UNIX_EPOCH % stride)).whole(stride), -(UNIX_EPOCH // stride))
-        return Operation(Op.CAST, (number,), replace(number.form, type=_result_type(call)))
+        return _as_result(number, call)
+
+    def _age(self, part: str, later: Expr, earlier: Expr) -> Scalar:
+        """It compares what the clock shows. That runs backwards only within an hour, which two dates never are."""
+        a, b = (self._moment(self.scalar(each)) for each in (later, earlier))
+        kinds = {a.type.kind, b.type.kind}
+        require(part in ("year", "month"))
+        if Kind.TIMESTAMP not in kinds or Kind.TIMESTAMPTZ in kinds:
+            a, b = (self._to_local(self._cast(each, TIMESTAMPTZ), None) for each in (a, b))
+            require(kinds == {Kind.DATE} or len(self._zone(None, a).to_local) == len(self._zone(None, b).to_local) == 1)
+        months = months_between(a, b)
+        return divide(months, 12) if part == "year" else modulo(months, 12)
 
     def _truncated(self, moment: Moment, unit: str, zone: str | None) -> Moment:
         require(unit in _STRIDES or unit in _MONTHS)
@@ -94,7 +135,8 @@ class TimeLowering:
 
     def _binned(self, stride: Expr, source: Expr, origin: Expr) -> Moment:
         moment = self._moment(self.scalar(source))
-        days, microseconds = found(interval_value(as_interval(stride), self.answers))
+        months, days, microseconds = found(interval_value(as_interval(stride), self.answers))
+        require(not months)
         start = found(constant_value(as_compared(origin, source), self.answers))
         require(moment.type.kind is start.form.kind is not Kind.DATE and days * DAY + microseconds > 0)
         require(ordinal(start) <= moment.span[0])  # Minor releases disagree on times before the origin.
@@ -139,5 +181,7 @@ class TimeLowering:
         return name.lower()
 
 
-def _result_type(call: Call) -> Type:
-    return NUMERIC if call.name == "extract" else FLOAT8
+def _as_result(number: Scalar, call: Call) -> Scalar:
+    if call.name == "extract":
+        return Operation(Op.CAST, (number,), replace(number.form, type=NUMERIC))
+    return Operation(Op.CAST, (number,), doubles.either([number.form]))

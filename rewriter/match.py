@@ -86,7 +86,7 @@ def _match(joins: Group, fact: Scan, roles: RoleMap, partial: Partial) -> Match 
     source = Input(
         cache.table, frozenset(scan.id for scan in scans), roles.lowering, flags, nullable=group is not joins
     )
-    source, group.conditions = source.filtered(conditions, with_lookups=False)
+    source, group.conditions = source.filtered(conditions)
     if not all(implies(source.filter, term) for term in cache.filter):
         return Refusal(
             Reason.FILTER_NOT_IMPLIED,

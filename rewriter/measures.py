@@ -2,27 +2,26 @@
 
 from dataclasses import replace
 
-from catalog.types import FLOAT4, FLOAT8, INT2, INT4, INT8, INTEGER_MAX, NUMERIC, Kind
+from catalog.types import FLOAT4, INT2, INT4, INT8, INTEGER_MAX, NUMERIC, Kind
+from rewriter import doubles
 from rewriter.forms import groups_exactly, shown_scale, sorts_exactly
 from rewriter.inputs import Input
-from rewriter.scalars import COUNT, MAX_ROWS, SCALE, Form, Measure, Op, Scalar, all_of, is_present
+from rewriter.scalars import COUNT, MAX_ROWS, SCALE, Capabilities, Form, Measure, Op, Scalar, all_of, is_present
 from rewriter.tree import Aggregate
 
 EXTREMES = {"min": Op.MIN, "max": Op.MAX, "bool_and": Op.MIN, "every": Op.MIN, "bool_or": Op.MAX}
 ROW_COUNT = Measure(Op.COUNT, (), None, COUNT)
 
-_MOST_DIGITS = 38  # Past these the engine raises an error, and the statement goes to PostgreSQL.
 
-
-def total(value: Scalar, condition: Scalar | None) -> Measure:
+def total(value: Scalar, condition: Scalar | None, capabilities: Capabilities) -> Measure:
     """As a numeric or a double. It shows as many decimals as its most precise term."""
     if value.form.kind is Kind.FLOAT:
-        return Measure(Op.SUM, (value,), condition, Form(FLOAT8))
+        return Measure(Op.SUM, (value,), condition, doubles.sum_of(value.form))
     scale = None
     if value.form.shown_scale:
         counted = all_of((is_present(value), condition) if condition else (is_present(value),))
         scale = Measure(Op.MAX, (shown_scale(value.form),), counted, SCALE)
-    bound = min(value.form.bound * MAX_ROWS, 10**_MOST_DIGITS - 1)
+    bound = min(value.form.bound * MAX_ROWS, capabilities.largest_decimal)
     return Measure(Op.SUM, (value,), condition, Form(NUMERIC, scale=value.form.scale, bound=bound, shown_scale=scale))
 
 
@@ -37,7 +36,7 @@ def extreme(op: Op, value: Scalar, condition: Scalar | None) -> Measure:
 def whole_measure(aggregate: Aggregate, source: Input) -> Measure | None:
     """The aggregate itself, with PostgreSQL's type, for an engine that has the whole of each group."""
     name, lower = aggregate.call.name, source.lowering.lower
-    condition = lower(aggregate.filter) if aggregate.filter else None
+    condition = source.lowering.test(aggregate.filter) if aggregate.filter else None
     args = tuple(filter(None, map(lower, aggregate.call.args)))
     if len(args) != len(aggregate.call.args) or len(args) > 1 or bool(condition) != bool(aggregate.filter):
         return None
@@ -50,7 +49,7 @@ def whole_measure(aggregate: Aggregate, source: Input) -> Measure | None:
         return extreme(EXTREMES[name], args[0], condition) if sorts_exactly(args[0].form) else None
     if name != "sum" or aggregate.distinct or args[0].form.kind not in (Kind.INTEGER, Kind.NUMERIC, Kind.FLOAT):
         return None
-    measure, oid = total(args[0], condition), args[0].form.type.oid
+    measure, oid = total(args[0], condition, source.lowering.capabilities), args[0].form.type.oid
     if oid in (INT2.oid, INT4.oid):
         return replace(measure, form=Form(INT8, bound=min(measure.form.bound, INTEGER_MAX[INT8.oid])))
     return None if oid == FLOAT4.oid else measure

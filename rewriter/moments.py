@@ -22,6 +22,7 @@ UNIX_EPOCH, POSTGRES_EPOCH = 719_162 * DAY, 730_119 * DAY
 YEARS = range(100, 9_900)  # Far enough from both ends for any shift.
 
 _MARGIN_YEARS = 2
+_MEAN_MONTH, _MONTHS_DRIFT = 146_097 * DAY // 4_800, 10 * DAY  # No run of months is further from its mean length.
 _LAST_DAY = date.max.toordinal() - 1
 
 Steps = tuple[tuple[int, int], ...]  # From each start on, its offset holds. The first also holds before its start.
@@ -49,6 +50,7 @@ class Moment:
     low: int
     high: int
     steps: Steps = ((0, 0),)
+    days: Scalar | None = None  # A simpler way to the whole days in `count`.
 
     @classmethod
     def of(cls, time: Scalar) -> Moment:
@@ -63,6 +65,10 @@ class Moment:
         offsets = [offset for _, offset in self.steps]
         return self.low + min(offsets), self.high + max(offsets)
 
+    @property
+    def is_midnight(self) -> bool:
+        return self.unit % DAY == 0 and all(offset % DAY == 0 for _, offset in self.steps)
+
     def scalar(self) -> Scalar:
         form = Form(self.type, years=self.years)
         match count := self.whole(unit_of(form)):
@@ -73,6 +79,8 @@ class Moment:
     def whole(self, unit: int) -> Scalar:
         """How many of these units have passed."""
         (_, offset), *later = self.steps
+        if self.days and unit == DAY and not later and offset % DAY == 0:
+            return add(self.days, offset // DAY)
         if later:
             steps = [offset, *(number for step in later for number in step)]
             args = (multiply(self.count, self.unit), *map(integer, steps))
@@ -83,6 +91,17 @@ class Moment:
 
     def plus(self, microseconds: int) -> Moment:
         return self.shifted(((0, microseconds),))
+
+    def plus_months(self, months: int) -> Moment:
+        years = range(self.years.start + min(months // 12, 0), self.years.stop + max(-(-months // 12), 0))
+        require(years.start in YEARS and years.stop in YEARS)
+        (low, high), moved = self.span, _months_later(self.whole(DAY), months)
+        mean = months * _MEAN_MONTH
+        low, high = low + mean - _MONTHS_DRIFT, high + mean + _MONTHS_DRIFT
+        if self.is_midnight:
+            return Moment(self.type, moved, DAY, years, low, high)._checked()
+        count = Operation(Op.ADD, (multiply(moved, DAY), modulo(self.whole(1), DAY)), Form(INT8, bound=high))
+        return Moment(self.type, count, 1, years, low, high, days=moved)._checked()
 
     def shifted(self, steps: Steps) -> Moment:
         starts = {start for start, _ in self.steps} | {s - offset for s, _ in steps for _, offset in set(self.steps)}
@@ -126,9 +145,9 @@ def field_of(moment: Moment, field: str) -> Scalar:
         case "month":
             return add(modulo(months, 12), 1)
         case "day":
-            return add(_days_into(days, 1), 1)
+            return add(days_into(days, 1), 1)
         case "doy":
-            return add(_days_into(days, 12), 1)
+            return add(days_into(days, 12), 1)
         case "dow":
             return modulo(add(days, 1), 7)
         case "isodow":
@@ -136,12 +155,26 @@ def field_of(moment: Moment, field: str) -> Scalar:
         case "isoyear":
             return add(divide(month_of(thursday), 12), 1)
         case "week":
-            return add(divide(_days_into(thursday, 12), 7), 1)
+            return add(divide(days_into(thursday, 12), 7), 1)
         case "hour":
             return modulo(moment.whole(HOUR), 24)
         case "minute":
             return modulo(moment.whole(MINUTE), 60)
     raise Inexact
+
+
+def months_between(later: Moment, earlier: Moment) -> Scalar:
+    """The whole months in their `age`."""
+    first, second = (_place_in_calendar(each) for each in (later, earlier))
+    return divide(difference(first, second, 2 * farthest(later, earlier) + 32 * DAY), 32 * DAY)
+
+
+def farthest(a: Moment, b: Moment) -> int:
+    return max(a.span[1], b.span[1]) - min(a.span[0], b.span[0])
+
+
+def difference(left: Scalar, right: Scalar, bound: int) -> Scalar:
+    return Operation(Op.SUBTRACT, (left, right), Form(INT8, bound=bound))
 
 
 def integer(number: int) -> Value:
@@ -168,6 +201,8 @@ def month_of(days: Scalar) -> Scalar:
     match days:
         case Operation(Op.FIRST_DAY, (months,)):
             return months
+        case Operation(Op.ADD_MONTHS, (earlier, Value(int() as number))):
+            return add(month_of(earlier), number)
     return Operation(Op.MONTH_OF, (days,), Form(INT8, bound=days.form.bound // 30))
 
 
@@ -190,6 +225,11 @@ def days_before(months: int) -> int:
 def months_before(days: int) -> int:
     day = date.fromordinal(days + 1)
     return 12 * (day.year - 1) + day.month - 1
+
+
+def add_months(days: int, months: int) -> int:
+    month = months_before(days)
+    return min(days_before(month + months) + days - days_before(month), days_before(month + months + 1) - 1)
 
 
 def shift(count: int, steps: Steps) -> int:
@@ -263,6 +303,10 @@ def _least(value: Scalar, number: int) -> tuple[Scalar, int]:
             return _least(days, days_before(number))
         case Operation(Op.FIRST_DAY, (months,)) if 0 < number < _LAST_DAY:
             return _least(months, months_before(number - 1) + 1)
+        case Operation(Op.ADD_MONTHS, (days, Value(int() as months))) if 0 < number < _LAST_DAY:
+            require(0 < months_before(number) - months < 12 * YEARS.stop and number < days_before(12 * YEARS.stop))
+            earlier = add_months(number, -months)
+            return _least(days, earlier + (add_months(earlier, months) < number))
         case Operation(Op.SHIFT, (inner, *constants)):
             steps = steps_of(constants)
             edges = sorted({edge for start, offset in steps for edge in (start, number - offset)})
@@ -293,7 +337,24 @@ def _whole_number(constant: Scalar) -> int:
     raise Inexact
 
 
-def _days_into(days: Scalar, months: int) -> Scalar:
+def _place_in_calendar(moment: Moment) -> Scalar:
+    """In microseconds, were every month 32 days long."""
+    days = moment.whole(DAY)
+    months = multiply(month_of(days), 32)
+    place = multiply(Operation(Op.ADD, (months, days_into(days, 1)), Form(INT8, bound=months.form.bound + 32)), DAY)
+    if moment.is_midnight:
+        return place
+    return Operation(Op.ADD, (place, modulo(moment.whole(1), DAY)), place.form)
+
+
+def _months_later(days: Scalar, months: int) -> Scalar:
+    match days:
+        case Operation(Op.FIRST_DAY, (month,)):
+            return first_day(add(month, months))
+    return _with(Op.ADD_MONTHS, days, months, days.form.bound + 31 * abs(months))
+
+
+def days_into(days: Scalar, months: int) -> Scalar:
     start = first_day(multiply(divide(month_of(days), months), months))
     return Operation(Op.SUBTRACT, (days, start), Form(INT8, bound=31 * months))
 

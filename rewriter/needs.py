@@ -45,7 +45,6 @@ from rewriter.tree import (
 )
 
 COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")
-VARIANCES = ("variance", "var_samp", "var_pop", "stddev", "stddev_samp", "stddev_pop")
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +142,7 @@ def as_compared(constant: Expr, other: Expr) -> Expr:
     """The constant, converted as PostgreSQL converts it to compare it with `other`."""
     type_ = likely_type(other)
     if type_ is None or type_.kind is Kind.OPAQUE:
-        return constant
+        return as_interval(constant) if type_ is INTERVAL else constant
     if isinstance(constant, String) and type_.kind not in (Kind.TEXT, Kind.CHAR):
         constant = Cast(constant, type_.name)
     common = {Kind.TIMESTAMPTZ: TIMESTAMPTZ, Kind.FLOAT: FLOAT8}.get(type_.kind)
@@ -174,14 +173,18 @@ def _constant_operands(node: Node) -> Iterator[Expr]:
         case Quantified(candidates=Expr() as array):
             pairs = [(array, NULL)]
         case Operator("+" | "-" | "*" | "/" | "%" | "~~" | "!~~", args) | Construct(
-            Syntax.AND | Syntax.OR | Syntax.CASE | Syntax.COALESCE, args
+            Syntax.AND | Syntax.OR | Syntax.CASE | Syntax.COALESCE | Syntax.GREATEST | Syntax.LEAST, args
         ):
             pairs = [(arg, NULL) for arg in args]
         case Construct(Syntax.NULLIF, (a, b)):
             pairs = [(b, a)]
         case Call("date_bin", (stride, source, origin)):
             pairs = [(as_interval(stride), NULL), (origin, source)]
-        case Call("date_trunc" | "timezone" | "extract" | "date_part", args):
+        case Call(
+            "date_trunc" | "timezone" | "extract" | "date_part" | "round" | "trunc" | "width_bucket" | "age", args
+        ):
+            pairs = [(arg, NULL) for arg in args]
+        case WindowCall(Call("lag" | "lead" | "ntile", args)):
             pairs = [(arg, NULL) for arg in args]
         case Aggregate(Call("percentile_cont" | "percentile_disc", args)):
             pairs = [(arg, NULL) for arg in args]

@@ -8,17 +8,18 @@ from itertools import count
 
 from rewriter.bind import Bound
 from rewriter.decorrelate import decorrelated
-from rewriter.estimates import rows_out, rows_read
-from rewriter.fuse import Covered, Fusion
+from rewriter.estimates import rows_in, rows_out, rows_read, tests_in
+from rewriter.fuse import Covered, Fusion, is_repeatable
 from rewriter.joins import Group, normalise
 from rewriter.match import Match, matches, no_match
 from rewriter.needs import Answers
+from rewriter.questions import Domain
 from rewriter.refusal import Reason, Refusal, sealed_view, unsupported
 from rewriter.render import render
 from rewriter.rollups import rolled_up
 from rewriter.row_order import depends_on_row_order, hides_input_order, order_dependent
-from rewriter.scalars import Capabilities, EngineQuery, Inexact, Lookup, require
-from rewriter.split import FEW_ROWS, split
+from rewriter.scalars import Capabilities, EngineQuery, Inexact, Lookup, Question, require
+from rewriter.split import FEW_ROWS, Split, splits
 from rewriter.tree import (
     Derived,
     Node,
@@ -41,6 +42,7 @@ _FIRST_ID = 1_000  # Above any that the binder gives.
 _MOST_ATTEMPTS = 600  # At matching, of about a millisecond each.
 # In microseconds. A live table is dear because any commit to a cached one can then void the answer.
 _QUERY_COST, _ENGINE_ROW_COST, _PARTIAL_ROW_COST = 2_000, 0.005, 4
+_TEST_COST, _LOOKUP_VALUE_COST, _LOOKUP_ROW_COST = 0.002, 3, 0.003
 _LIVE_TABLE_COST, _LIVE_ROW_COST = 40_000, 0.1
 _MIRROR_COST = 10_000  # After a change to any dimension, it waits for a merge.
 
@@ -57,7 +59,7 @@ class Reduction:
     matches: tuple[Match, ...]  # To explain it by.
     rows_read: float
     max_rows: float
-    lookups: tuple[Lookup, ...]
+    lookups: tuple[Question, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +97,10 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
     )
 
 
-def lookups_of(query: EngineQuery) -> tuple[Lookup, ...]:
-    return tuple({part: None for each in query.queries() for part in each.scalars() if isinstance(part, Lookup)})
+def lookups_of(query: EngineQuery) -> tuple[Question, ...]:
+    return tuple(
+        {part.question: None for each in query.queries() for part in each.scalars() if isinstance(part, Lookup)}
+    )
 
 
 class _Planner:
@@ -171,7 +175,7 @@ class _Planner:
     def _fusion(self, *, sealed: bool) -> Fusion:
         def cover(select: Select) -> Covered:
             select = decorrelated(select, self._reads_facts, self._ids)
-            return self._cover(select, None, self._mirrors, lambda derived: not derived.shared, sealed=sealed)
+            return self._cover(select, None, self._mirrors, lambda derived: True, sealed=sealed, is_thorough=True)
 
         return Fusion(cover, self._sizes, self._ids)
 
@@ -183,6 +187,7 @@ class _Planner:
         takes: Callable[[Derived], bool],
         *,
         sealed: bool = False,
+        is_thorough: bool = False,
     ) -> Covered:
         """Under a sealed view there are no lookups, as they would show PostgreSQL's client the hidden values."""
         assert select.source is not None
@@ -190,21 +195,22 @@ class _Planner:
         while match := first or self._best(joins, select, [*self._caches, *mirrors]):
             self._matches.append(match)
             joins, first = match.joins.copy(), None
-            inputs[match.partial.id] = match.source
+            sizes = {scan.id: scan.table.rows for scan in match.scans}
+            domain = None if sealed else Domain(match.cache.table, match.source.lowering.known, sizes)
+            inputs[match.partial.id] = match.source.with_lowering(domain=domain, is_thorough=is_thorough)
         for group in joins.groups():
             for at, item in enumerate(group.inner):
                 if isinstance(item, Derived) and takes(item):
                     try:
                         require(not item.query.tail.order_by or hides_input_order(select))
                         source = self._fusion(sealed=sealed or bool(item.sealed)).relation(item.id, item.query)
+                        require(not item.shared or is_repeatable(source.query(grouped=False)))
                     except Inexact:
                         raise sealed_view() if item.sealed else Inexact from None
                     item = group.inner[at] = Partial(next(self._ids))
                     inputs[item.id] = replace(source, nullable=group is not joins)
                 if isinstance(item, Partial):
-                    inputs[item.id], group.conditions = inputs[item.id].filtered(
-                        group.conditions, with_lookups=not sealed
-                    )
+                    inputs[item.id], group.conditions = inputs[item.id].filtered(group.conditions)
         return Covered(joins, inputs)
 
     def _outcomes(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> list[Match | Refusal]:
@@ -226,7 +232,11 @@ class _Planner:
         return max((each for each in outcomes if isinstance(each, Match)), key=merit, default=None)
 
     def _finish(self, select: Select, covered: Covered) -> Select:
-        made = split(select, covered.joins, covered.inputs)
+        return min(
+            (self._costed(select, made) for made in splits(select, covered.joins, covered.inputs)), key=self._cost
+        )
+
+    def _costed(self, select: Select, made: Split) -> Select:
         max_rows = MAX_CORRELATED_ROWS if free_relations(select) else math.inf
         ids = {id_: next(self._ids) for id_ in made.queries}  # Candidates share their first match.
         for id_, query in made.queries.items():
@@ -237,7 +247,7 @@ class _Planner:
             self.reductions[ids[id_]] = Reduction(query, own, read, max_rows, lookups_of(query))
             handed_over = rows if rows <= max_rows else rows * rows
             fixed = _QUERY_COST + _MIRROR_COST * any(mirror.table in query.tables for mirror in self._mirrors)
-            self._costs[ids[id_]] = fixed + _ENGINE_ROW_COST * read + _PARTIAL_ROW_COST * handed_over
+            self._costs[ids[id_]] = fixed + self._work(run) + _PARTIAL_ROW_COST * handed_over
 
         def renamed(node: Node) -> Node | None:
             if isinstance(node, Partial) and node.id in ids:
@@ -247,6 +257,16 @@ class _Planner:
             )
 
         return rebuild(made.finish, renamed)
+
+    def _work(self, query: EngineQuery) -> float:
+        work = _LOOKUP_VALUE_COST * sum(question.size for question in lookups_of(query))
+        for each in query.queries():
+            classes = {
+                part.question for part in each.scalars() if isinstance(part, Lookup) and not part.question.is_test
+            }
+            per_row = _ENGINE_ROW_COST + _TEST_COST * tests_in(each) + _LOOKUP_ROW_COST * len(classes)
+            work += per_row * rows_in(each.table, self._sizes)
+        return work
 
     def _cost(self, select: Select) -> float:
         return sum(

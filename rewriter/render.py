@@ -24,6 +24,7 @@ from rewriter.tree import (
     Position,
     Quantified,
     Query,
+    Record,
     Ref,
     Scan,
     Select,
@@ -117,6 +118,9 @@ class _Renderer:
                 return f"({self.sql(arg)} COLLATE {collation})"
             case Subscript(arg, pattern, bounds):
                 return f"(({self.sql(arg)}){pattern.format(*map(self.sql, bounds))})"
+            case Record(fields, names):
+                columns = ", ".join(quote_identifier(name.value) for name in names)
+                return f"(SELECT COALESCE(t.*) FROM (SELECT {self._list(fields)}) AS t({columns}))"
             case SortKey(expr, direction):
                 return self.sql(expr) + direction
             case Call(_, args):

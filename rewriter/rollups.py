@@ -27,6 +27,7 @@ from rewriter.scalars import (
     Scalar,
     Stored,
     Value,
+    Window,
     all_of,
     found,
     is_present,
@@ -36,8 +37,6 @@ from rewriter.scalars import (
 )
 from rewriter.wide_table import Rollup, WideTable, measure_identity
 
-_SUM_DIGITS = 38
-
 _Terms = tuple[Scalar, ...]
 
 
@@ -46,12 +45,16 @@ def rolled_up(query: EngineQuery, caches: Iterable[WideTable]) -> EngineQuery:
     if not (caches := [cache for cache in caches if cache.rollups]):
         return query
     for cache in caches if query.grouped and not query.joins else ():
-        for rollup in (
-            sorted(cache.rollups, key=lambda each: (each.rows, len(each.keys))) if cache.table == query.table else ()
-        ):
-            with suppress(Inexact):
-                return over_rollup(query, rollup, cache.filter)
+        if cache.table == query.table and (smaller := over_smallest(query, cache.rollups, cache.filter)):
+            return smaller
     return query.with_nested(lambda nested: rolled_up(nested, caches))
+
+
+def over_smallest(query: EngineQuery, rollups: Iterable[Rollup], applied: _Terms = ()) -> EngineQuery | None:
+    for rollup in sorted(rollups, key=lambda each: (each.rows, len(each.keys))):
+        with suppress(Inexact):
+            return over_rollup(query, rollup, applied)
+    return None
 
 
 def over_rollup(query: EngineQuery, rollup: Rollup, applied: _Terms = ()) -> EngineQuery:
@@ -88,7 +91,7 @@ class _Rewriting:
             case Op.AT_MIN | Op.AT_MAX if stored := stored or self._stored(op, args, on_rows):
                 least = found(self._stored(Op.MIN if op is Op.AT_MIN else Op.MAX, args[1:], on_rows))
                 return Measure(op, (stored, least), condition, output.form)
-            case Op.MIN | Op.MAX | Op.AT_MIN | Op.AT_MAX | Op.ANY | Op.COUNT_DISTINCT:
+            case Op.MIN | Op.MAX | Op.AT_MIN | Op.AT_MAX | Op.COUNT_DISTINCT:
                 some = [_is_positive(self._count((), on_rows))] if on_rows else []
                 terms = (*on_keys, *some)
                 return Measure(op, tuple(map(self.key, args)), all_of(terms) if terms else None, output.form)
@@ -102,8 +105,12 @@ class _Rewriting:
                 raise Inexact
             case Value():
                 return scalar
-            case Lookup() | OneOf() | ClassOf():
+            case OneOf():
                 return replace(scalar, subject=self.key(scalar.subject))
+            case Lookup() | ClassOf():
+                return replace(scalar, subjects=tuple(map(self.key, scalar.subjects)))
+            case Window():
+                raise Inexact
             case Operation(Op.DIVIDE, (count, Value(int() as coarse))):
                 for key, stored in self.rollup.keys.items():
                     match key:
@@ -148,7 +155,7 @@ class _Rewriting:
         if stored := self._stored(Op.SUM, (value,), terms):
             return stored
         require(value.form.kind is not Kind.FLOAT)
-        form = replace(value.form, type=NUMERIC, bound=10**_SUM_DIGITS - 1, shown_scale=None)
+        form = replace(value.form, type=NUMERIC, bound=self.rollup.largest_sum, shown_scale=None)
         match value:
             case Operation(Op.CAST, (inner,)):
                 return Operation(Op.CAST, (self._sum(inner, terms),), form)

@@ -1,7 +1,8 @@
-"""The language of engine queries: a short list of typed operations, none of which can fail.
+"""The language of engine queries: a short list of typed operations.
 
 An engine that offers an operation must give PostgreSQL's result for it, on the forms it is given.
-Operands are already of one form, and no result can overflow its own.
+Operands are already of one form, and no result can overflow its own. The few operations that may raise say so. The
+statement then goes to PostgreSQL.
 """
 
 from __future__ import annotations
@@ -41,8 +42,14 @@ class Op(Enum):
     ADD = auto()
     SUBTRACT = auto()
     MULTIPLY = auto()
-    DIVIDE = auto()  # By a positive constant. Integers are rounded towards zero.
+    DIVIDE = auto()  # Doubles by anything but zero. Integers by a positive constant, rounding towards zero.
     MODULO = auto()
+    NONZERO = auto()  # Its operand. It raises if that is zero.
+    QUOTIENT = auto()  # Of two decimals, rounded to a third operand's number of places. It raises if that does not fit.
+    QUOTIENT_SCALE = auto()  # The places that give their quotient 16 digits, by PostgreSQL's reckoning.
+    ROUND = auto()  # A decimal to a constant number of places, with halves away from zero.
+    TRUNCATE = auto()
+    FLOOR = auto()
     GREATEST = auto()
     CASE = auto()
     # Time is counted from 0001-01-01, a Monday: dates in days, and timestamps in microseconds.
@@ -51,6 +58,7 @@ class Op(Enum):
     SHIFT = auto()  # A count plus an offset. Constants follow: an offset, where the next starts, the next, and so on.
     MONTH_OF = auto()  # From days to months.
     FIRST_DAY = auto()  # And back.
+    ADD_MONTHS = auto()  # To days. A day that the month lacks becomes its last.
     # Aggregates. Like PostgreSQL's, they skip NULLs.
     COUNT = auto()
     SUM = auto()
@@ -59,17 +67,27 @@ class Op(Enum):
     AT_MIN = auto()  # The first argument, from a row where the second is least.
     AT_MAX = auto()
     TOTAL = auto()  # A sum of counts, and so 0 where there are none.
-    ANY = auto()
     # These are right only over the whole of a group: their partial results cannot be combined.
-    COUNT_DISTINCT = auto()
+    COUNT_DISTINCT = auto()  # Several arguments count as one row, which is never NULL.
+    COVARIANCE = auto()  # Of a population of pairs of doubles.
     # Of n sorted values and a constant fraction f, in doubles and counting from 0, the value at:
     PERCENTILE = auto()  # ceil(f * n) - 1, or 0.
     PERCENTILE_BELOW = auto()  # floor(f * (n - 1)).
     PERCENTILE_ABOVE = auto()  # ceil(f * (n - 1)).
+    # These occur only in a `Window`.
+    ROW_NUMBER = auto()
+    RANK = auto()
+    DENSE_RANK = auto()
+    NTILE = auto()
+    LAG = auto()
+    LEAD = auto()
+    FIRST_VALUE = auto()
+    LAST_VALUE = auto()
 
 
 PERCENTILES = (Op.PERCENTILE, Op.PERCENTILE_BELOW, Op.PERCENTILE_ABOVE)
-HOLISTIC = (Op.COUNT_DISTINCT, Op.ANY, *PERCENTILES)
+PICKS = (Op.LAG, Op.LEAD, Op.FIRST_VALUE, Op.LAST_VALUE)
+HOLISTIC = (Op.COUNT_DISTINCT, Op.COVARIANCE, *PERCENTILES)
 
 
 # On the values of constants. Python orders strings by code point, which is the bytewise order of UTF-8.
@@ -90,6 +108,11 @@ class Capabilities:
     operations: frozenset[Op]
     decimal_digits: int
 
+    @property
+    def largest_decimal(self) -> int:
+        """As a `Form.bound`. Past it the engine raises."""
+        return int(10**self.decimal_digits - 1)
+
 
 @dataclass(frozen=True, slots=True)
 class Form:
@@ -101,6 +124,8 @@ class Form:
     bound: int = 0  # Of a number: no value, times 10 ** scale, is larger in magnitude.
     shown_scale: Output | None = None  # Where it varies by row: 1.5 and 1.50 are equal but print apart.
     years: range | None = None  # Of a date or a timestamp: all its values are in these, if that is known.
+    exponents: tuple[int, int] | None = None  # Of a computed double: the powers of ten that it is between, unless 0.
+    has_minus_zero: bool = False  # It equals zero, but prints apart.
 
     @property
     def kind(self) -> Kind:
@@ -139,16 +164,27 @@ class Operation:
 
 
 @dataclass(frozen=True, slots=True)
-class Lookup:
-    """An expression that only PostgreSQL can evaluate, of a subject with few values. It is asked about each.
+class Question:
+    """An expression that only PostgreSQL can evaluate, of operands with few values. It is asked about each."""
 
-    Before the query runs, a test becomes `OneOf` and a key becomes `ClassOf`.
+    expr: Expr  # Its columns stand for the operands, from c2 on.
+    operands: tuple[Scalar, ...]
+    domain: EngineQuery  # Lists the operands' values, and those of the subjects that decide them.
+    is_test: bool  # The answer is which values pass. Otherwise it is classes of values that give the same result.
+    size: float = field(compare=False)  # Of the domain, roughly.
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """The answer to a question, for the subjects' values. Before the query runs it becomes `OneOf` or `ClassOf`.
+
+    Of a test it is true or false, never NULL. Otherwise it is the class's number, or an operand of its first member.
     """
 
-    subject: Scalar
-    expr: Expr  # Its only column stands for the subject.
-    domain: EngineQuery  # Lists the subject's values.
+    subjects: tuple[Scalar, ...]
+    question: Question
     form: Form
+    operand: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,15 +198,28 @@ class OneOf:
 
 @dataclass(frozen=True, slots=True)
 class ClassOf:
-    """The number that is paired with the subject's value. It occurs only in `EngineQuery.split_by`."""
+    """The number that is paired with the subjects' values, or the label at that place. Every row has one."""
 
-    subject: Scalar
-    texts: tuple[str | None, ...]
-    numbers: tuple[int, ...]
+    subjects: tuple[Scalar, ...]
+    texts: tuple[tuple[str | None, ...], ...]  # For each subject.
+    numbers: tuple[int, ...]  # Counting from 1.
+    labels: tuple[str | None, ...] | None = None
     form: Form = COUNT
 
 
-Scalar: TypeAlias = Stored | Value | Operation | Lookup | OneOf | ClassOf
+@dataclass(frozen=True, slots=True)
+class Window:
+    """It occurs only as an output of an ungrouped, nested query."""
+
+    function: Measure
+    partition: tuple[Scalar, ...]
+    order: tuple[Scalar, ...]
+    directions: tuple[str, ...]  # Such as "DESC NULLS FIRST".
+    frame: str  # In standard SQL, with whole numbers for offsets.
+    form: Form
+
+
+Scalar: TypeAlias = Stored | Value | Operation | Lookup | OneOf | ClassOf | Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +231,15 @@ class Measure:
 
 
 Output: TypeAlias = Scalar | Measure
+Outputs = TypeVar("Outputs", bound=Output | tuple[Output, ...])
+_OPERANDS: dict[type, tuple[str, ...]] = {
+    Operation: ("args",),
+    Measure: ("args", "filter"),
+    OneOf: ("subject",),
+    Lookup: ("subjects",),
+    ClassOf: ("subjects",),
+    Window: ("function", "partition", "order"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,7 +322,8 @@ class EngineQuery:
     @cached_property
     def is_additive(self) -> bool:
         """Whether it may be run on parts of its table, and the results put together."""
-        return not (self.nested or self.split_by or any(measure.op in HOLISTIC for measure in self.measures))
+        is_holistic = any(measure.op in HOLISTIC for measure in self.measures)
+        return not (self.nested or self.split_by or is_holistic or any(isinstance(s, ClassOf) for s in self.scalars()))
 
     def queries(self) -> Iterator[EngineQuery]:
         yield self
@@ -309,8 +368,12 @@ def operands(output: Output) -> tuple[Scalar, ...]:
             return args
         case Measure(_, args, condition) if condition:
             return (*args, condition)
-        case Lookup(subject) | OneOf(subject) | ClassOf(subject):
+        case OneOf(subject):
             return (subject,)
+        case Lookup(subjects) | ClassOf(subjects):
+            return subjects
+        case Window(function, partition, order):
+            return (*operands(function), *partition, *order)
     return ()
 
 
@@ -318,6 +381,21 @@ def parts(roots: Iterable[Output]) -> Iterator[Output]:
     for root in roots:
         yield root
         yield from parts(operands(root))
+
+
+def replaced(output: Outputs, edit: Callable[[Scalar], Scalar | None]) -> Outputs:
+    """A copy in which `edit` has replaced scalars, from the top down. It returns None to look deeper."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if isinstance(value, Scalar) and (edited := edit(value)):
+            return edited
+        names = _OPERANDS.get(type(value), ())
+        return replace(value, **{name: visit(getattr(value, name)) for name in names}) if names else value
+
+    result: Outputs = visit(output)
+    return result
 
 
 def columns_of(*roots: Output) -> list[Stored]:
@@ -331,6 +409,10 @@ def terms_of(tests: Iterable[Scalar]) -> Iterator[Scalar]:
 
 def is_present(value: Scalar) -> Scalar:
     return Operation(Op.NOT, (Operation(Op.IS_NULL, (value,), BOOLEAN),), BOOLEAN)
+
+
+def is_same(left: Scalar, right: Scalar) -> Scalar:
+    return Operation(Op.NOT, (Operation(Op.IS_DISTINCT, (left, right), BOOLEAN),), BOOLEAN)
 
 
 def core(scalar: Scalar) -> Scalar:

@@ -38,6 +38,7 @@ class Scope:
     columns: Columns = field(default_factory=list)  # What `*` gives: USING has merged some.
     ctes: Mapping[str, tuple[pg.CommonTableExpr, Scope]] = field(default_factory=dict)
     windows: Mapping[str, pg.WindowDef] = field(default_factory=dict)
+    is_one_subselect: bool = False  # Whose rows have no type of their own, and are never padded.
 
     def outwards(self) -> Iterator[Scope]:
         yield self
@@ -51,6 +52,12 @@ class Scope:
             if found := find(columns, name):
                 return found
         raise unsupported(f'A reference to a whole row or a system column, such as "{".".join(path)}",')
+
+    def whole_row(self, name: str) -> Columns | None:
+        """The fields of the row that a bare name stands for, if it is that subselect's."""
+        if not self.is_one_subselect or any(find(scope.columns, name) for scope in self.outwards()):
+            return None
+        return next((entry.columns for entry in self.entries if entry.name == name), None)
 
     def star(self, *qualifier: str) -> Columns:
         if not qualifier:

@@ -4,39 +4,46 @@ The engine groups by whatever the rest of the query reads, so the partial rows a
 with duplicates folded into a count. Evaluating what the engine cannot, joining tables back and
 regrouping are then all the original query, run over those rows.
 
-Where those rows would be many, the engine makes the query's very groups instead. It can then count distinct
-values, find percentiles, and apply HAVING and LIMIT.
+Where those rows would be many, the engine tries harder: it has PostgreSQL look up what it cannot evaluate, and makes
+the query's very groups. It can then count distinct values, find percentiles, and apply HAVING and LIMIT.
 """
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import chain, islice, product
 
 from rewriter.aggregates import NoRule, Reaggregation
-from rewriter.estimates import groups
+from rewriter.estimates import groups, tests_in
 from rewriter.forms import groups_exactly
-from rewriter.holistic import is_holistic
+from rewriter.holistic import WholeGroups, is_holistic
 from rewriter.inputs import Input, nest
 from rewriter.joins import Group, denormalise
+from rewriter.lower import parts_of_mean
 from rewriter.measures import whole_measure
 from rewriter.needs import is_constant, is_row_local
 from rewriter.partials import PartialRows
 from rewriter.refusal import sealed_view, unsupported
 from rewriter.row_order import order_dependent
-from rewriter.scalars import COUNT, EngineQuery, Inexact, Measure, Op, Output, Scalar, found, require
+from rewriter.scalars import EngineQuery, Inexact, Output, Scalar, found, require
 from rewriter.top import top_of
 from rewriter.tree import (
+    TRUE,
     Aggregate,
     Cast,
+    Construct,
     Expr,
     N,
     Node,
+    Number,
     Query,
     Ref,
     Scan,
     Select,
+    Syntax,
     aggregates,
+    builtin_operator,
     conjuncts,
     group_keys,
     has_grouping_sets,
@@ -46,11 +53,14 @@ from rewriter.tree import (
     rebuild,
     rebuild_below,
     refs,
+    sets_of,
     substitute,
     walk,
 )
 
 FEW_ROWS = 2_000  # Finishing these costs less than any cleverness in the engine.
+
+_MOST_SETS = 8  # Each is a scan of its own.
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,26 +72,35 @@ class Split:
 class _Rows(Enum):
     AS_THEY_ARE = auto()
     FOLDED = auto()
+    SPREAD = auto()  # Folded, by the columns that its aggregates test too.
     WHOLE_GROUPS = auto()
 
 
-def split(select: Select, joins: Group, inputs: Mapping[int, Input]) -> Split:
-    """`joins` is the select's FROM and WHERE, with a partial in the place of each input."""
+def splits(select: Select, joins: Group, inputs: Mapping[int, Input]) -> list[Split]:
+    """The ways worth comparing. `joins` is the select's FROM and WHERE, with a partial in the place of each input."""
     aggregating = is_aggregation(select)
     if (select.tail.limit or select.tail.offset) and not select.tail.order_by and not aggregating:
         raise order_dependent()
     if not aggregating and not select.is_set and (select.distinct is None or has_windows(select)):
-        return _Splitter(select, joins, inputs, _Rows.AS_THEY_ARE).split()
-    folded = None
-    with suppress(NoRule):
-        folded = _Splitter(select, joins, inputs, _Rows.FOLDED).split()
-    gains = select.having or select.tail.limit or any(map(is_holistic, aggregates(select)))
-    if aggregating and gains and (not folded or sum(map(groups, folded.queries.values())) > FEW_ROWS):
+        return [_Splitter(select, joins, inputs, _Rows.AS_THEY_ARE).split()]
+    ways: list[Split] = []
+
+    def attempt(rows: _Rows, sources: Mapping[int, Input]) -> None:
         with suppress(NoRule, Inexact):
-            whole = _Splitter(select, joins, inputs, _Rows.WHOLE_GROUPS).split()
-            if not all(query.is_additive for query in whole.queries.values()):
-                return whole
-    return folded or _Splitter(select, joins, inputs, _Rows.AS_THEY_ARE).split()
+            ways.append(_Splitter(select, joins, sources, rows).split())
+
+    attempt(_Rows.FOLDED, inputs)
+    if not ways or sum(map(groups, ways[0].queries.values())) > FEW_ROWS:
+        inputs = {id_: source.with_lowering(is_thorough=True) for id_, source in inputs.items()}
+        attempt(_Rows.FOLDED, inputs)
+        if aggregating and (
+            not ways or select.having or select.tail.limit or any(map(is_holistic, aggregates(select)))
+        ):
+            attempt(_Rows.WHOLE_GROUPS, inputs)
+    is_alone = len(inputs) == len(joins.ids) == 1
+    if ways and is_alone and any(map(tests_in, ways[0].queries.values())):
+        attempt(_Rows.SPREAD, inputs)
+    return ways or [_Splitter(select, joins, inputs, _Rows.AS_THEY_ARE).split()]
 
 
 def needed_by(keys: Iterable[Expr], wanted: Iterable[Aggregate], source: Input) -> EngineQuery:
@@ -103,27 +122,30 @@ class _Splitter:
         grouped = rows is not _Rows.AS_THEY_ARE
         self.partials = [PartialRows(id_, source, grouped=grouped) for id_, source in inputs.items()]
         answers = self.partials[0].source.lowering.answers
-        self.reaggregation = Reaggregation(self.partials, answers, self.per_row, rows is _Rows.WHOLE_GROUPS)
+        self.reaggregation = Reaggregation(self.partials, answers, self.per_row, spreads=rows is _Rows.SPREAD)
         self._keys = list(group_keys(select.group_by))
         self._finished_keys: dict[Expr, Expr] = {}
-        self._dependent_columns: dict[Expr, None] = {}
+        self._dependent_columns: dict[Ref, Expr] = {}
         self._computes_keys = grouped and (not has_grouping_sets(select) or self._are_keys_unmistakable())
         self._is_alone = len(joins.inner) == len(inputs) == 1 and not (joins.left_joined or joins.full_joins)
 
     def split(self) -> Split:
         select, first = self._select, self.partials[0]
         if self._rows is _Rows.WHOLE_GROUPS:
-            require(self._is_alone and not has_grouping_sets(select))
-            self._finished_keys = {key: self._whole_key(key, first) for key in self._keys}
-        keys = set(first.query.keys)
+            self._make_whole_groups(first)
+        elif self._computes_keys:
+            self._look_up_keys()
+        keys = first.keys
         below = self.per_row(Select((), *denormalise(self._joins), select.group_by))
+        require(self._rows is not _Rows.WHOLE_GROUPS or first.keys == keys)
         above = replace(select, source=None, where=(), group_by=())
         above = rebuild_below(above, self._as_group_value) if is_aggregation(select) else self.per_row(above)
-        group_by = (*below.group_by, *self._dependent_columns)
+        group_by = (*below.group_by, *self._dependent_columns.values())
+        dependent = set(filter(None, map(first.source.lower, self._dependent_columns)))
+        for grouping_set in first.grouping_sets:
+            grouping_set += dependent & first.keys
         queries = {rows.id: rows.query for rows in self.partials}
-        if self._rows is _Rows.WHOLE_GROUPS:
-            dependent = {value for key in self._dependent_columns for value in self._values_of(key, first)}
-            require(set(first.query.keys) <= keys | dependent)
+        if self._rows is _Rows.WHOLE_GROUPS and first.keys <= keys | dependent and not has_grouping_sets(select):
             queries[first.id] = self._narrowed(first)
         elif self._rows is _Rows.AS_THEY_ARE and not is_aggregation(select) and self._can_cut:
             queries[first.id] = replace(first.query, top=top_of(select, first.source.lowering))
@@ -145,7 +167,8 @@ class _Splitter:
             # An expression over a padded row need not be NULL, but a padded key would be.
             computable = self._computes_keys and not rows.source.nullable
             wanted = isinstance(node, Ref) or (computable and isinstance(node, Expr) and is_row_local(node))
-            if wanted and isinstance(node, Expr) and (value := rows.source.lower(node)):
+            value = rows.source.lower(node) if wanted and isinstance(node, Expr) else None
+            if value and (self._rows is _Rows.AS_THEY_ARE or not value.form.has_minus_zero):
                 return rows.column(value, node)
         if isinstance(node, Ref) and any(node.relation in rows.source.relations for rows in self.partials):
             raise sealed_view()
@@ -170,7 +193,7 @@ class _Splitter:
             key = next((scan.table.primary_key for scan in scans if scan.id == node.relation), None)
             if not key or not all(Ref(node.relation, name) in self._select.group_by for name in key):
                 raise unsupported("Spelling a GROUP BY expression in two ways")
-            self._dependent_columns[column] = None
+            self._dependent_columns[node] = column
         return column
 
     def _are_keys_unmistakable(self) -> bool:
@@ -186,28 +209,54 @@ class _Splitter:
                     return False
         return True
 
-    def _whole_key(self, key: Expr, rows: PartialRows) -> Expr:
-        """The engine computes it, or groups by PostgreSQL's classes of its operand and shows one of each."""
-        if is_constant(key):
-            return key
-        if (value := rows.source.lower(key)) and groups_exactly(value.form):
-            return rows.column(value, key)
-        lookup = found(rows.source.lookup(key, COUNT))
-        rows.split_by.append(lookup)
-        member = rows.column(Measure(Op.ANY, (lookup.subject,), None, lookup.subject.form), key)
-        return substitute(key, dict.fromkeys(rows.source.operands(key), member))
+    def _look_up_keys(self) -> None:
+        for key in self._keys:
+            for rows in self.partials:
+                source = rows.source
+                if source.lowering.is_thorough and not (source.nullable or source.lower(key)):
+                    self._look_up(key, rows)
 
-    def _values_of(self, finished: Expr, rows: PartialRows) -> list[Output]:
-        return [rows.query.outputs[int(column.name[1:]) - 1] for column in refs(finished)]
+    def _look_up(self, key: Expr, rows: PartialRows) -> list[Scalar] | None:
+        """The engine groups by PostgreSQL's classes of the key's operands, and shows one member of each."""
+        if not (stand_ins := rows.source.lowering.stand_ins(key)):
+            return None
+        self._finished_keys[key] = substitute(key, {part: rows.column(value, key) for part, value in stand_ins.items()})
+        return list(stand_ins.values())
+
+    def _make_whole_groups(self, rows: PartialRows) -> None:
+        select = self._select
+        require(self._is_alone and self._computes_keys)
+        values = {key: self._whole_key(key, rows) for key in self._keys}
+        sets, in_set = [frozenset(values)], list[Expr]([TRUE])
+        if has_grouping_sets(select):
+            require(not self._joins.conditions and all(values.values()) and 0 < len(values) <= _MOST_SETS)
+            choices = list(islice(product(*map(sets_of, select.group_by)), _MOST_SETS + 1))
+            require(len(choices) <= _MOST_SETS)
+            sets = list(dict.fromkeys(frozenset(chain(*choice)) for choice in choices))
+            blanked = Construct(Syntax.GROUPING, tuple(self._finished_keys[key] for key in reversed(values)))
+            masks = (sum(1 << bit for bit, key in enumerate(values) if key not in keys) for keys in sets)
+            in_set = [builtin_operator("=", blanked, Number(str(mask))) for mask in masks]
+        rows.grouping_sets = [[value for key in values if key in keys for value in values[key]] for keys in sets]
+        self.reaggregation = replace(self.reaggregation, whole_groups=WholeGroups(rows, in_set))
+
+    def _whole_key(self, key: Expr, rows: PartialRows) -> list[Scalar]:
+        if is_constant(key):
+            return []
+        if (value := rows.source.lower(key)) and groups_exactly(value.form):
+            self._finished_keys[key] = rows.column(value, key)
+            return [value]
+        return found(self._look_up(key, rows))
 
     def _narrowed(self, rows: PartialRows) -> EngineQuery:
         """Without the groups that HAVING or LIMIT is sure to drop. The finish applies both again."""
         select, query = self._select, rows.query
+        if not query.grouped:
+            return query
         values = group_values(select, rows.source)
         nested, columns = nest(f"g{rows.id}", query, [*query.outputs, *values.values()])
         known: dict[Expr, Scalar] = dict(zip(values, columns[len(query.outputs) :], strict=True))
-        above = Input(nested, frozenset(), replace(rows.source.lowering, known=known.get))
-        above, rest = above.filtered(conjuncts(filter(None, [select.having])), with_lookups=False)
+        above = Input(nested, frozenset(), replace(rows.source.lowering, known=known.get, domain=None, divides=True))
+        above, rest = above.filtered(conjuncts(filter(None, [select.having])))
         top = top_of(select, above.lowering) if self._can_cut and not rest else None
         if not (query.keys and (above.filter or top)) or (top and not above.filter and top.count >= groups(query)):
             return query
@@ -221,8 +270,9 @@ def group_values(select: Select, source: Input) -> dict[Expr, Output]:
         if (value := source.lower(key)) and groups_exactly(value.form):
             values[key] = value
     for aggregate in aggregates(select):
-        if measure := whole_measure(aggregate, source):
-            values[aggregate] = measure
+        for part in parts_of_mean(aggregate) if aggregate.call.name == "avg" else [aggregate]:
+            if measure := whole_measure(part, source):
+                values[part] = measure
     return values
 
 

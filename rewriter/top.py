@@ -5,7 +5,7 @@ from rewriter.forms import sorts_exactly
 from rewriter.lower import Lowering
 from rewriter.needs import as_count, is_constant
 from rewriter.scalars import Top
-from rewriter.tree import Number, Position, Select
+from rewriter.tree import Number, Select, SortKey, meant
 
 _MOST_ROWS = 1_000_000
 
@@ -21,13 +21,17 @@ def top_of(select: Select, lowering: Lowering) -> Top | None:
         return None
     keys, directions = [], []
     for key in tail.order_by:
-        expr = select.outputs[key.expr.number - 1] if isinstance(key.expr, Position) else key.expr
+        expr = meant(key.expr, select)
         value = None if is_constant(expr) else lowering.lower(expr)
         if value is None or not sorts_exactly(value.form):
             break
-        descends = "DESC" in key.direction
-        nulls_first = "FIRST" in key.direction or (descends and "LAST" not in key.direction)
         keys.append(value)
-        directions.append(f"{'DESC' if descends else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}")
+        directions.append(direction_of(key))
     with_ties = tail.with_ties or len(keys) < len(tail.order_by)
     return Top(tuple(keys), tuple(directions), sum(numbers), with_ties) if keys else None
+
+
+def direction_of(key: SortKey) -> str:
+    descends = "DESC" in key.direction
+    nulls_first = "FIRST" in key.direction or (descends and "LAST" not in key.direction)
+    return f"{'DESC' if descends else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import combinations
 from typing import Any, TypeAlias, TypeVar
 
 from catalog.tables import Table
@@ -147,6 +148,14 @@ class Subscript(Expr):
     arg: Expr
     pattern: str  # Such as "[{}][{}:]", with a hole for each bound.
     bounds: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Record(Expr):
+    """A row whose fields have names, as JSON shows them."""
+
+    fields: tuple[Expr, ...]
+    names: tuple[String, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -344,6 +353,19 @@ def group_keys(group_by: Iterable[Expr]) -> Iterator[Expr]:
             yield item
 
 
+def sets_of(item: Expr) -> list[tuple[Expr, ...]]:
+    """The grouping sets that one item of a GROUP BY stands for."""
+    match item:
+        case Construct(Syntax.GROUPING_SETS, args):
+            return [keys for arg in args for keys in sets_of(arg)]
+        case Construct(Syntax.ROLLUP, args):
+            return [tuple(group_keys(args[:size])) for size in reversed(range(len(args) + 1))]
+        case Construct(Syntax.CUBE, args):
+            sizes = reversed(range(len(args) + 1))
+            return [tuple(group_keys(chosen)) for size in sizes for chosen in combinations(args, size)]
+    return [tuple(group_keys([item]))]
+
+
 def above_grouping(select: Select) -> tuple[Node, ...]:
     """The clauses that are evaluated once per group."""
     having = (select.having,) if select.having else ()
@@ -399,3 +421,12 @@ def builtin(name: str, *args: Expr) -> Call:
 
 def builtin_operator(name: str, left: Expr, right: Expr) -> Operator:
     return Operator(f"OPERATOR(pg_catalog.{name})", (left, right))
+
+
+def numbering(partition_by: Iterable[Expr], order_by: Iterable[SortKey]) -> WindowCall:
+    return WindowCall(builtin("row_number"), False, None, tuple(partition_by), tuple(order_by), "", ())
+
+
+def meant(key: Expr, select: Select) -> Expr:
+    """By a key of its ORDER BY or DISTINCT ON."""
+    return select.outputs[key.number - 1] if isinstance(key, Position) else key

@@ -90,6 +90,7 @@ class Rollup:
     keys: Mapping[Scalar, Stored]
     measures: Mapping[Hashable, Stored]  # By `measure_identity`.
     rows: int  # Roughly.
+    largest_sum: int  # That the engine can hold, as a `Form.bound`.
 
 
 def measure_identity(op: Op, args: tuple[Scalar, ...], filter_terms: Iterable[Scalar]) -> Hashable:

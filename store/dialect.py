@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 
 from catalog.tables import quote_identifier
-from catalog.types import FLOAT4, INT2, INT4, TIMES, Kind
-from rewriter.moments import POSTGRES_EPOCH, UNIX_EPOCH, Steps, integer, steps_of, unit_of
+from catalog.types import FLOAT4, INT2, INT4, INT8, TIMES, Kind
+from rewriter.moments import POSTGRES_EPOCH, UNIX_EPOCH, Steps, days_into, integer, steps_of, unit_of
 from rewriter.render import quote_literal
 from rewriter.scalars import (
     PERCENTILES,
+    PICKS,
     Capabilities,
     ClassOf,
     EngineQuery,
@@ -24,18 +26,21 @@ from rewriter.scalars import (
     Scalar,
     Stored,
     Value,
+    Window,
     all_of,
     core,
-    operands,
+    parts,
 )
 from store.dictionary import Coded, passing_codes
+from store.quotients import quotient_scale_sql, quotient_sql
 
 CAPABILITIES = Capabilities(frozenset(Op), decimal_digits=38)
 
 Relations = Mapping[str, str]  # What to read in place of some tables.
 
 _EPOCH = datetime(2000, 1, 1)
-_MOST_LISTED = 32
+_MOST_LISTED, _MOST_LISTED_CODES = 32, 4
+_PAST_HALF = 0.5 + 1e-13  # By less than half a place in any group.
 _DAY_ZERO = "DATE '0001-01-01'"
 NARROW_DIGITS = 18  # Up to here a DECIMAL is a 64-bit integer, and several times faster.
 # A timestamptz is held as its UTC time, so that DuckDB's time zone rules never come into play.
@@ -68,8 +73,10 @@ _TEMPLATES = {
     Op.IS_NULL: "({} IS NULL)",
     Op.IS_TRUE: "({} IS TRUE)",
     Op.GREATEST: "greatest({})",
-    Op.FIRST_DAY: f"(({_DAY_ZERO} + to_months({{}}::INTEGER))::DATE - {_DAY_ZERO})",
+    Op.NONZERO: "CASE WHEN {0} = 0 THEN error('division by zero') ELSE {0} END",
+    Op.FIRST_DAY: f"(make_date({{0}} // 12 + 1, {{0}} % 12 + 1, 1) - {_DAY_ZERO})",
 }
+_ROUNDINGS = {Op.ROUND: "round", Op.TRUNCATE: "trunc", Op.FLOOR: "floor"}
 _AGGREGATES = {
     Op.COUNT: "count({})",
     Op.COUNT_DISTINCT: "count(DISTINCT {})",
@@ -77,9 +84,10 @@ _AGGREGATES = {
     Op.TOTAL: "sum({})",
     Op.MIN: "min({})",
     Op.MAX: "max({})",
-    Op.ANY: "min({})",
+    Op.COVARIANCE: "covar_pop({})",
     Op.AT_MIN: "arg_min({})",
     Op.AT_MAX: "arg_max({})",
+    **{op: f"{op.name.lower()}({{}})" for op in (Op.ROW_NUMBER, Op.RANK, Op.DENSE_RANK, Op.NTILE, *PICKS)},
 }
 _PLACES = {
     Op.PERCENTILE: "greatest(ceil({f} * {n}), 1)",
@@ -99,7 +107,7 @@ def nested_sql(nested: Nested, relations: Mapping[str, str] = {}, guard: str | N
     values, rest = _clauses(nested.query, guard, relations, "")
     columns = []
     for number, (sql, output) in enumerate(zip(values, nested.query.outputs, strict=True)):
-        cast = f"::{type_sql(output.form)}" if isinstance(output, Measure) else ""
+        cast = f"::{type_sql(output.form)}" if _is_widened(output) else ""
         columns.append(f"{sql}{cast} AS {quote_identifier(nested.column_name(number))}")
     others = (nested_sql(Nested(nested.alias, other), relations) for other in nested.query.appended)
     return "(" + " UNION ALL ".join([f"SELECT {', '.join(columns)} {rest}", *others]) + ")"
@@ -122,6 +130,10 @@ def scalar_sql(scalar: Scalar) -> str:
             return _value(scalar)
         case OneOf():
             return _one_of(scalar)
+        case ClassOf():
+            return _label(scalar)
+        case Window():
+            return _window(scalar)
         case Operation():
             return _operation(scalar)
     raise TypeError(scalar)
@@ -165,13 +177,10 @@ def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_
     """Its outputs, and all that follows the select list."""
     table = query.table
     source = relations.get(table) or quote_identifier(table) if isinstance(table, str) else nested_sql(table, relations)
+    source += "".join({_class(each): _classes(each) for each in query.scalars() if isinstance(each, ClassOf)}.values())
     for join in query.joins:
         source += f" {join.kind.name} JOIN {nested_sql(join.nested, relations)} ON {_conjunction(join.on) or 'TRUE'}"
-    keys = []
-    for number, key in enumerate(query.keys if query.grouped else ()):
-        if isinstance(key, ClassOf):
-            source += f' JOIN {_classes(key)} c{number} ON {key_sql(key.subject)} IS NOT DISTINCT FROM c{number}."#of"'
-        keys.append(f'c{number}."#class"' if isinstance(key, ClassOf) else _grouping_sql(key))
+    keys = list(map(_grouping_sql, query.keys if query.grouped else ()))
     rest = f"FROM {source}"
     if where := " AND ".join(filter(None, [guard, _conjunction(query.filter)])):
         rest += f" WHERE {where}"
@@ -190,8 +199,10 @@ def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_
 
 
 def _grouping_sql(key: Scalar) -> str:
+    if isinstance(inner := core(key), ClassOf):
+        return _class(inner)
     labelled = _labelled(key)
-    return key_sql(labelled[1] if labelled else core(key))
+    return key_sql(labelled[1] if labelled else inner)
 
 
 def _labelled(choice: Scalar) -> tuple[list[Scalar], Scalar] | None:
@@ -211,25 +222,64 @@ def _labelled(choice: Scalar) -> tuple[list[Scalar], Scalar] | None:
 def _output(output: Output) -> str:
     if not isinstance(output, Measure):
         return key_sql(output)
-    op, args = output.op, output.args
-    conditions = [scalar_sql(output.filter)] if output.filter else []
-    if op in PERCENTILES:
-        conditions.append(f"{key_sql(args[0])} IS NOT NULL")
-        return f"list_sort(list({scalar_sql(args[0])}) FILTER (WHERE {' AND '.join(conditions)}))"
+    if output.op in PERCENTILES:
+        return _sorted_values(output)
+    call = _call(output)
+    if output.op is Op.SUM and output.form.has_minus_zero:  # DuckDB starts a sum from zero.
+        return f"CASE WHEN {call} = 0 AND {_call(output, 'bool_and(signbit({}))')} THEN '-0'::DOUBLE ELSE {call} END"
+    return f"coalesce({call}, 0)" if output.op is Op.TOTAL else call
+
+
+def _call(measure: Measure, template: str | None = None, over: str = "") -> str:
+    op, condition = measure.op, measure.filter and scalar_sql(measure.filter)
     if op in (Op.COUNT, Op.COUNT_DISTINCT):
-        listed = ", ".join(key_sql(core(arg)) for arg in args) or "*"
+        args = [key_sql(core(arg)) for arg in measure.args] or ["*"]
     else:
-        listed = ", ".join(map(key_sql if op is Op.ANY else scalar_sql, args))
-    call = _AGGREGATES[op].format(listed)
-    call = f"({call} FILTER (WHERE {conditions[0]}))" if conditions else call
-    if op is Op.ANY and isinstance(args[0], Coded):
-        return args[0].dictionary.text_sql(call)
-    return f"coalesce({call}, 0)" if op is Op.TOTAL else call
+        args = list(map(key_sql if op in PICKS else scalar_sql, measure.args))
+    if condition and any(isinstance(part, Operation) and part.op is Op.NONZERO for part in parts(measure.args)):
+        args = [f"CASE WHEN {condition} THEN {arg} END" for arg in args]  # DuckDB evaluates them before it filters.
+    listed = f"row({', '.join(args)})" if op is Op.COUNT_DISTINCT and len(args) > 1 else ", ".join(args)
+    call = (template or _AGGREGATES[op]).format(listed)
+    return f"({call} FILTER (WHERE {condition}){over})" if condition else call + over
+
+
+def _window(window: Window) -> str:
+    order = ", ".join(f"{scalar_sql(key)} {way}" for key, way in zip(window.order, window.directions, strict=True))
+    partition = ", ".join(key_sql(core(key)) for key in window.partition)
+    clauses = filter(None, [partition and f"PARTITION BY {partition}", order and f"ORDER BY {order}", window.frame])
+    return _call(window.function, over=f" OVER ({' '.join(clauses)})")
+
+
+def _is_widened(output: Output) -> bool:
+    """Whether DuckDB's result may be of another type than its form's."""
+    return isinstance(output, Measure) or (isinstance(output, Window) and output.function.op not in PICKS)
+
+
+def _sorted_values(percentile: Measure) -> str:
+    """A list to pick it from. Selecting is four times as fast as sorting, but has its own rule for the place."""
+    value = percentile.args[0]
+    if fractions := _selected(percentile):
+        listed = ", ".join(f"'{each!r}'::DOUBLE" for each in fractions)
+        return _call(replace(percentile, args=(value,)), f"quantile_disc({{}}, [{listed}])")
+    conditions = [*map(scalar_sql, filter(None, [percentile.filter])), f"{key_sql(value)} IS NOT NULL"]
+    return f"list_sort(list({scalar_sql(value)}) FILTER (WHERE {' AND '.join(conditions)}))"
+
+
+def _selected(percentile: Measure) -> tuple[float, ...]:
+    """DuckDB's place is n - floor(n - f * n). From a half on, that subtraction is exact."""
+    match percentile.args[1]:
+        case Value(0.5):
+            return 0.5, _PAST_HALF
+        case Value(float() as fraction) if percentile.op is Op.PERCENTILE and (fraction > 0.5 or fraction == 0.25):
+            return (fraction,)
+    return ()
 
 
 def _picked(output: Output, column: str) -> str:
     if not isinstance(output, Measure) or output.op not in PERCENTILES:
         return column
+    if _selected(output):
+        return f"{column}[{2 if output.op is Op.PERCENTILE_ABOVE else 1}]"
     return f"{column}[({_PLACES[output.op].format(f=scalar_sql(output.args[1]), n=f'len({column})::DOUBLE')})::BIGINT]"
 
 
@@ -239,8 +289,19 @@ def _operation(operation: Operation) -> str:
         return f"({scalar_sql(first)} + {_offset(first, steps_of(operation.args[1:]))})"
     if labelled := _labelled(operation):
         return f"[{', '.join(map(scalar_sql, labelled[0]))}][{scalar_sql(labelled[1])}]"
-    args = list(map(key_sql if op is Op.IS_NULL else scalar_sql, operation.args))
+    if shorter := _shortcut(operation):
+        return shorter
+    on_codes = op is Op.IS_NULL or (op in (Op.EQUAL, Op.NOT_EQUAL, Op.IS_DISTINCT) and _are_coded_alike(operation.args))
+    args = list(map(key_sql if on_codes else scalar_sql, operation.args))
     match op:
+        case Op.ROUND | Op.TRUNCATE | Op.FLOOR:
+            return f"{_ROUNDINGS[op]}({', '.join(args)})::{type_sql(form)}"
+        case Op.QUOTIENT:
+            return quotient_sql(args, [each.form.scale for each in operation.args], form.scale)
+        case Op.QUOTIENT_SCALE:
+            return quotient_scale_sql(args, [each.form.scale for each in operation.args])
+        case Op.ADD_MONTHS:
+            return f"(({_date(first)} + to_months({args[1]}::INTEGER))::DATE - {_DAY_ZERO})"
         case Op.DIVIDE if form.kind is Kind.FLOAT:
             return f"({args[0]} / {args[1]})"
         case Op.IN:
@@ -251,9 +312,7 @@ def _operation(operation: Operation) -> str:
             branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
             return f"CASE {branches} ELSE {args[-1]} END"
         case Op.MONTH_OF:  # Twice as fast as date_diff.
-            is_date = isinstance(first, Operation) and first.op is Op.ORDINAL
-            day = scalar_sql(operands(first)[0]) if is_date else f"({_DAY_ZERO} + {args[0]}::INTEGER)"
-            return f"(year({day}) * 12 + month({day}) - 13)"
+            return f"(year({_date(first)}) * 12 + month({_date(first)}) - 13)"
         case Op.ORDINAL:
             is_date = first.form.kind is Kind.DATE
             return f"({args[0]} - {_DAY_ZERO})" if is_date else f"(epoch_us({args[0]}) + {UNIX_EPOCH})"
@@ -261,6 +320,32 @@ def _operation(operation: Operation) -> str:
             is_date = form.kind is Kind.DATE
             return f"({_DAY_ZERO} + {args[0]}::INTEGER)" if is_date else f"make_timestamp({args[0]} - {UNIX_EPOCH})"
     return "(" + f" {_INFIX[op]} ".join(args) + ")" if op in _INFIX else _TEMPLATES[op].format(", ".join(args))
+
+
+def _shortcut(operation: Operation) -> str | None:
+    """For the combinations that DuckDB has one faster function for."""
+    match operation:
+        case Operation(Op.NOT, (Operation(Op.IS_DISTINCT, args),)):  # Only so spelled is it a hash join.
+            left, right = map(key_sql if _are_coded_alike(args) else scalar_sql, args)
+            return f"({left} IS NOT DISTINCT FROM {right})"
+        case Operation(Op.DIVIDE | Op.MODULO as op, (Operation(Op.MONTH_OF, (days,)), Value(12))):
+            return f"({'year' if op is Op.DIVIDE else 'month'}({_date(days)}) - 1)"
+        case Operation(Op.SUBTRACT, (days, Operation(Op.FIRST_DAY))) if days.form.type is INT8:
+            for function, months in (("day", 1), ("dayofyear", 12)):
+                if operation == days_into(days, months):
+                    return f"({function}({_date(days)}) - 1)"
+    return None
+
+
+def _date(days: Scalar) -> str:
+    if isinstance(days, Operation) and days.op is Op.ORDINAL:
+        return scalar_sql(days.args[0])
+    return f"({_DAY_ZERO} + {scalar_sql(days)}::INTEGER)"
+
+
+def _are_coded_alike(args: Sequence[Scalar]) -> bool:
+    left, right = args
+    return isinstance(left, Coded) and isinstance(right, Coded) and left.dictionary is right.dictionary
 
 
 def _offset(count: Scalar, steps: Steps) -> str:
@@ -305,17 +390,21 @@ def _has_code(column: Coded, codes: set[int]) -> str:
     if len(codes) == 1:
         return f"({name} = {values[0]})"
     has_gaps = len(codes) <= max(codes) - min(codes)
-    return f"({name} BETWEEN {values[0]} AND {values[-1]}" + f" AND {_among(name, values)}" * has_gaps + ")"
+    return f"({name} BETWEEN {values[0]} AND {values[-1]}" + f" AND {_among(name, codes)}" * has_gaps + ")"
 
 
-def _among(name: str, codes: Sequence[str]) -> str:
-    """A long list is one constant: binding it item by item takes longer than the scan."""
-    if len(codes) <= _MOST_LISTED:
-        return f"{name} IN ({', '.join(codes)})"
-    return f"{name} IN (SELECT unnest('[{','.join(codes)}]'::USMALLINT[]))"
+def _among(name: str, codes: set[int]) -> str:
+    """For a code that is no greater than the greatest of them."""
+    if len(codes) <= _MOST_LISTED_CODES:
+        return f"{name} IN ({', '.join(map(str, sorted(codes)))})"
+    size = 1 << max(codes).bit_length()
+    return f"get_bit('{''.join('01'[code in codes] for code in range(size))}'::BIT, {name}::INTEGER & {size - 1}) = 1"
 
 
 def _one_of(test: OneOf) -> str:
+    if isinstance(test.subject, Coded):  # With NULL among them.
+        present = replace(test, texts=tuple(text for text in test.texts if text is not None))
+        return f"coalesce({scalar_sql(present)}, TRUE)"
     subject, texts = scalar_sql(test.subject), [text for text in test.texts if text is not None]
     values = ", ".join(from_text(quote_literal(text), test.subject.form) for text in texts[: _MOST_LISTED + 1])
     if len(texts) > _MOST_LISTED:
@@ -324,17 +413,51 @@ def _one_of(test: OneOf) -> str:
     return f"({' OR '.join(terms) or 'FALSE'})"
 
 
+def _class(key: ClassOf) -> str:
+    """The column with its number. Should two names clash, DuckDB raises."""
+    return f'"#class{hash((key.subjects, key.texts, key.numbers)) % (1 << 63):x}"'
+
+
+def _label(key: ClassOf) -> str:
+    if key.labels is None:
+        return _class(key)
+    if key.labels == ("f", "t"):
+        return f"({_class(key)} = 2)"
+    return from_text(_decoded(f"{_listed(key.labels)}[{_class(key)}]"), key.form)
+
+
 def _classes(key: ClassOf) -> str:
-    subject, values = key.subject, _unnested(key.texts)
-    value = subject.dictionary.code_sql("v", is_joined_on=True) if isinstance(subject, Coded) else None
-    numbers = f"unnest('[{','.join(map(str, key.numbers))}]'::INTEGER[])"
-    return (
-        f'(SELECT {value or from_text("v", subject.form)} AS "#of", min(n) AS "#class" '
-        f"FROM (SELECT {values} AS v, {numbers} AS n) GROUP BY 1)"
-    )
+    """The join that gives each row its number. The engine and the interpreter may spell one value in two ways."""
+    name, columns, on = _class(key), [], []
+    for number, (subject, texts) in enumerate(zip(key.subjects, key.texts, strict=True)):
+        own, column = key_sql(subject), f'{name[:-1]}_{number}"'
+        if isinstance(subject, Coded):
+            codes = {None: -1} | {text: code for code, text in enumerate(subject.dictionary.values)}
+            own, values = f"coalesce({own}::INTEGER, -1)", _integers(codes.get(text, -2) for text in texts)
+        else:
+            values = from_text(_unnested(texts), subject.form)
+        columns.append(f"{values} AS {column}")
+        on.append(
+            f"{own} {'IS NOT DISTINCT FROM' if None in texts and not isinstance(subject, Coded) else '='} {column}"
+        )
+    rows = f"(SELECT {', '.join(columns)}, {_integers(key.numbers)} AS n)"
+    return f" JOIN (SELECT * EXCLUDE (n), min(n) AS {name} FROM {rows} GROUP BY ALL) ON {' AND '.join(on)}"
+
+
+def _integers(numbers: Iterable[int]) -> str:
+    """A long list is one constant: binding it item by item takes longer than the scan."""
+    return f"unnest('[{','.join(map(str, numbers))}]'::INTEGER[])"
 
 
 def _unnested(texts: Sequence[str | None]) -> str:
+    return _decoded(f"unnest({_listed(texts)})")
+
+
+def _listed(texts: Sequence[str | None]) -> str:
     """As one constant. In hexadecimal, no text can be taken for a separator."""
-    coded = ",".join("-" if text is None else text.encode().hex() for text in texts)
-    return f"decode(unhex(nullif(unnest(string_split('{coded}', ',')), '-')))"
+    coded = ",".join("-" if text is None else text.encode().hex() for text in texts or [None])
+    return f"string_split('{coded}', ',')"
+
+
+def _decoded(item: str) -> str:
+    return f"decode(unhex(nullif({item}, '-')))"

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from catalog.introspect import Connection
 from catalog.tables import Column, Table, quote_identifier
 from catalog.types import FLOAT4, INTEGER_MAX, TIMES, Kind, Type
+from rewriter.doubles import STORED_EXPONENTS
 from rewriter.scalars import Form
 from store.dialect import CAPABILITIES, NARROW_DIGITS
 
-_MOST_FLOAT = 1e100  # So that no sum of squares overflows.
+_LEAST_FLOAT, _MOST_FLOAT = (float(f"1e{power}") for power in STORED_EXPONENTS)
 
 
 class Profile(NamedTuple):
@@ -111,7 +112,7 @@ def _years(known: range | None, texts: set[str]) -> range | None:
 
 def _least_float(type_: Type) -> float:
     """Below it are the subnormals."""
-    return 1e-37 if type_.oid == FLOAT4.oid else 1e-300
+    return 1e-37 if type_.oid == FLOAT4.oid else _LEAST_FLOAT
 
 
 def _as_text(type_: Type) -> Profile:

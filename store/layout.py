@@ -155,7 +155,7 @@ class Layout:
             else:
                 keys[output] = column
         rows = self.rollup_rows[number] if number < len(self.rollup_rows) else self.rows
-        return Rollup(f"{self.table}_rollup{number}", keys, measures, rows)
+        return Rollup(f"{self.table}_rollup{number}", keys, measures, rows, CAPABILITIES.largest_decimal)
 
     def _dimension(self, mirror: Mirror) -> WideTable:
         table = mirror.table

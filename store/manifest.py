@@ -29,7 +29,7 @@ from store.mirror import Mirror
 from store.replication.feed import Bookmark
 from store.snapshot import Snapshot
 
-FORMAT = 2  # Of these records, and of the tables that they describe.
+FORMAT = 3  # Of these records, and of the tables that they describe.
 BOOKMARK = "bookmark"
 
 

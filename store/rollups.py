@@ -1,13 +1,12 @@
 """An aggregate cache's roll-ups: one table for each grouping set, kept in step with its wide table. It blocks."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from catalog.tables import quote_identifier
 from rewriter.measures import ROW_COUNT
-from rewriter.rollups import over_rollup
-from rewriter.scalars import EngineQuery, Inexact, Nested, Op, Scalar
+from rewriter.rollups import over_rollup, over_smallest
+from rewriter.scalars import EngineQuery, Nested, Op, Scalar
 from rewriter.wide_table import Rollup, measure_identity
 from store.dialect import Relations, key_sql, nested_sql
 from store.engine import Session, count
@@ -20,7 +19,7 @@ def build_rollups(layout: Layout, session: Session) -> Layout:
     for query, rollup in zip(layout.rollup_queries, layout.wide.rollups, strict=True):
         order = [rollup.keys[key] for key in _sorted_by(layout, query)]
         ordered = f" ORDER BY {', '.join(map(key_sql, order))}" if order else ""
-        select = _groups(_from_smallest(query, built), rollup, {})
+        select = _groups(over_smallest(query, built) or query, rollup, {})
         built.append(
             replace(rollup, rows=count(session, f"CREATE OR REPLACE TABLE {rollup.table} AS {select}{ordered}"))
         )
@@ -44,7 +43,7 @@ def update_rollups(session: Session, layout: Layout, lost: str | None, gained: s
         session.execute(f"CREATE OR REPLACE TEMP TABLE touched AS {nested_sql(touched, {layout.table: changed})}")
         own = over_rollup(query, rollup)
         if lost:
-            source = _from_smallest(query, done)
+            source = over_smallest(query, done) or query
             rows = f"(FROM {source.table} SEMI JOIN touched ON {_is_touched(source.keys, touched)})"
         else:
             source, added = own, _groups(query, rollup, {layout.table: gained})
@@ -61,13 +60,6 @@ def _groups(query: EngineQuery, rollup: Rollup, relations: Relations) -> str:
     """The grand total of no rows is no group."""
     rows = rollup.measures[measure_identity(Op.COUNT, (), ())]
     return f"FROM {nested_sql(Nested(ROLLUP_ALIAS, query), relations)} WHERE {key_sql(rows)} > 0"
-
-
-def _from_smallest(query: EngineQuery, rollups: Sequence[Rollup]) -> EngineQuery:
-    for rollup in sorted(rollups, key=lambda each: each.rows):
-        with suppress(Inexact):
-            return over_rollup(query, rollup)
-    return query
 
 
 def _is_touched(keys: Sequence[Scalar], touched: Nested) -> str:

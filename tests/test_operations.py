@@ -9,15 +9,15 @@ from contextlib import contextmanager
 import pytest
 
 from proxy.demo.postgres import ThrowawayServer
-from rewriter.scalars import ClassOf, Joining, OneOf, Op
+from rewriter.scalars import ClassOf, Joining, OneOf, Op, Window
 from tests.operations import tables, times
 from tests.operations.case import Statement, Values
 from tests.operations.cases import CASES, ROLLUP
-from tests.operations.traces import TOP, TOP_WITH_TIES, TRACES, UNION_ALL
+from tests.operations.traces import TRACES, WAYS
 from tests.support.database import Database
 from tests.support.waiting import wait_until
 
-OPERATIONS = (*Op, *Joining, TOP, TOP_WITH_TIES, UNION_ALL, OneOf, ClassOf)
+OPERATIONS = (*Op, *Joining, *WAYS, OneOf, ClassOf, Window)
 
 # A session's zone, a table, and local times at which the clock jumps.
 CLOCKS = (

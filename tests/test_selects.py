@@ -53,6 +53,20 @@ ANSWERED = [
     "UNION ALL SELECT 'b', 'all', sale_id, day + 400 FROM sale UNION ALL SELECT 'c', name, 1, NULL FROM city) t "
     "GROUP BY 1, 2",
     "SELECT k, sum(n) FROM (SELECT 'a' k, amount n FROM sale UNION ALL SELECT 'b', sale_id FROM sale) t GROUP BY 1",
+    "SELECT json_agg(t) FROM (SELECT day, count(*) AS t2, 'x' AS \"a b\" FROM sale GROUP BY 1 ORDER BY 1 DESC) t",
+    "SELECT json_agg(t) FROM (SELECT day AS t FROM sale GROUP BY 1 ORDER BY 1) t",
+    "WITH s AS (SELECT day AS t, NULL::int AS u FROM sale WHERE amount = 1) SELECT row_to_json(s) FROM s",
+    "SELECT to_json(s) FROM (SELECT max(amount) FROM sale WHERE amount < 0) s",
+    "SELECT array_agg(day) FROM (SELECT day FROM sale GROUP BY 1 ORDER BY sum(amount) DESC, 1 LIMIT 5) t",
+    "SELECT c, jsonb_object_agg(day, n) FROM (SELECT city_id c, day, count(*) n FROM sale GROUP BY 1, 2) t GROUP BY c",
+    "SELECT v.big, sum(twice) FROM sale, LATERAL (SELECT amount > 9 AS big, amount * 2) AS v (big, twice) GROUP BY 1",
+    "SELECT name, s.* FROM city c, LATERAL "
+    "(SELECT count(*), max(day) FROM sale WHERE city_id = c.city_id AND amount < 0) s",
+    "SELECT name, s.* FROM city c LEFT JOIN LATERAL (SELECT 1, sale_id FROM sale WHERE city_id = c.city_id AND "
+    "city_id > 1 ORDER BY amount DESC, 2 LIMIT 2) s ON true ORDER BY 1, 3",
+    "SELECT name, s.* FROM city c CROSS JOIN LATERAL (SELECT day, sum(amount) FROM sale WHERE city_id = c.city_id "
+    "GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 3) s ORDER BY 1, 2",
+    "SELECT name, (SELECT day FROM sale WHERE city_id = c.city_id ORDER BY amount, sale_id LIMIT 1) FROM city c",
     f"SELECT sum({NESTED_CASE}), sum({NESTED_COALESCE}) FROM sale",
 ]
 REFUSED = {
@@ -71,7 +85,13 @@ REFUSED = {
     "SELECT (SELECT max(sale.amount)) FROM sale": "unsupported_sql",
     "SELECT 1 FROM sale WINDOW w AS (ORDER BY sum(amount))": "unsupported_sql",
     "SELECT count(*) FROM sale, pg_class WHERE relname = 'city'": "unsupported_relation",
-    "SELECT count(*) FROM sale, LATERAL (SELECT amount) AS t": "unsupported_sql",
+    "SELECT count(*) FROM city c, LATERAL (SELECT 1 FROM sale WHERE amount < c.city_id) AS t": "unsupported_sql",
+    "SELECT count(x) FROM sale CROSS JOIN LATERAL (SELECT amount IS NULL AS x) t RIGHT JOIN city ON false": "unsupported_sql",
+    "SELECT x, count(amount) FROM sale, LATERAL (SELECT amount AS x) t GROUP BY ROLLUP (x) ORDER BY 1": "unsupported_sql",
+    "SELECT s.* FROM city c, LATERAL (SELECT sale_id FROM sale WHERE city_id = c.city_id ORDER BY 1 LIMIT 2) s": "order_dependent",
+    "SELECT jsonb_object_agg(day, n) FROM (SELECT day, city_id, count(*) n FROM sale GROUP BY 1, 2) t": "order_dependent",
+    "SELECT array_agg(sale_id) FROM (SELECT sale_id FROM sale WHERE sale_id < 99 ORDER BY 1 DESC) t": "order_dependent",
+    "SELECT count(to_json(t)) FROM city LEFT JOIN (SELECT amount FROM sale) t ON false": "unsupported_sql",
     "SELECT count(*) FROM sale, unnest(ARRAY[ROW(1, 2)]) AS t(a int, b int)": "unsupported_sql",
     "SELECT count(*) FROM sale; SELECT 1": "not_a_select",
     "SELECT " + "+".join(["1"] * 120) + " FROM sale WHERE sale_id = 1": "unsupported_sql",

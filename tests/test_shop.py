@@ -30,7 +30,7 @@ def expecting_cache(*patterns):
 FROM_CACHE = {
     "flat": expecting_cache("preserved/*"),
     "cube": expecting_cache("cube/*"),
-    "wide": expecting_cache("preserved/*", "dashboards/*")
+    "wide": expecting_cache("preserved/*", "dashboards/*", "reports/*", "tiles/*", "analyses/*")
     | named("joins/left_*", "joins/role_*", "semantics/collated_*"),
 }
 

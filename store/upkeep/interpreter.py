@@ -5,12 +5,13 @@ timestamps sort as their text does, the infinite ones included.
 """
 
 import decimal
+import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from itertools import compress
 from typing import Any, Generic, TypeVar
 
@@ -98,7 +99,7 @@ class Program(Generic[Row]):
             if op is Op.COUNT or not inputs:
                 return str(len(inputs)) if op is Op.COUNT else None
             if op is Op.SUM:
-                return _text(sum(value for (value,) in inputs), measure.form)
+                return _text(reduce(operator.add, (value for (value,) in inputs)), measure.form)
             choose = min if op in (Op.MIN, Op.AT_MIN) else max
             return _text(choose(inputs, key=operator.itemgetter(-1))[0], measure.form)
 
@@ -123,6 +124,8 @@ class Program(Generic[Row]):
                 return lambda row: None if (number := counted(row)) is None else moments.shift(number, steps)
         assert isinstance(scalar, Operation)
         args = list(map(self._compile, scalar.args))
+        if scalar.op is Op.CASE:
+            return partial(_case, args)
         if scalar.op in _NULL_AWARE:
             combine = _NULL_AWARE[scalar.op]
             return lambda row: combine([arg(row) for arg in args])
@@ -165,7 +168,7 @@ def _reader(form: Form) -> Callable[[str], Datum]:
 def _text(value: Datum, form: Form) -> str | None:
     if value is None or isinstance(value, str):
         return value
-    return f"{Decimal(value):.{form.scale}f}" if form.kind is Kind.NUMERIC else str(value).lower()
+    return f"{Decimal(value):z.{form.scale}f}" if form.kind is Kind.NUMERIC else str(value).lower()
 
 
 def _constant(constant: Value) -> Datum:
@@ -203,8 +206,22 @@ def _connective(decisive: bool, values: Sequence[Datum]) -> bool | None:
     return decisive if decisive in values else None if None in values else not decisive
 
 
-def _case(values: Sequence[Datum]) -> Datum:
-    return next((then for when, then in zip(values[:-1:2], values[1::2], strict=True) if when), values[-1])
+def _case(args: Sequence[_Function[Row]], row: Row) -> Datum:
+    return next((then for when, then in zip(args[:-1:2], args[1::2], strict=True) if when(row)), args[-1])(row)
+
+
+def _nonzero(_: Operation, value: float) -> float:
+    if not value:
+        raise Misfit  # The engine will raise too, once the row is merged.
+    return value
+
+
+def _rounded(rounding: str, value: Decimal, places: int) -> Decimal:
+    return Decimal(value).quantize(Decimal(1).scaleb(-places), rounding)
+
+
+def _floor(floor: Operation, value: Datum) -> Datum:
+    return math.copysign(math.floor(value), value) if floor.form.kind is Kind.FLOAT else Decimal(math.floor(value))
 
 
 def _like(text: str, pattern: str) -> bool:
@@ -234,11 +251,12 @@ _NULL_AWARE: dict[Op, Callable[[Sequence[Datum]], Datum]] = {
     Op.IS_TRUE: lambda values: values[0] is True,
     Op.IS_DISTINCT: lambda values: values[0] != values[1],
     Op.GREATEST: lambda values: max(_set(values), default=None),
-    Op.CASE: _case,
 }
 _UNARY: dict[Op, Callable[[Operation, Any], Datum]] = {
     Op.NOT: lambda _, value: not value,
     Op.CAST: _cast,
+    Op.NONZERO: _nonzero,
+    Op.FLOOR: _floor,
     Op.ORDINAL: _ordinal,
     Op.MOMENT: _moment,
     Op.MONTH_OF: lambda _, days: moments.months_before(days),
@@ -251,5 +269,8 @@ _BINARY: dict[Op, Callable[[Any, Any], Datum]] = {
     Op.SUBTRACT: operator.sub,
     Op.MULTIPLY: operator.mul,
     Op.DIVIDE: _divide,
+    Op.ROUND: partial(_rounded, decimal.ROUND_HALF_UP),
+    Op.TRUNCATE: partial(_rounded, decimal.ROUND_DOWN),
+    Op.ADD_MONTHS: moments.add_months,
     Op.MODULO: lambda dividend, divisor: dividend - divisor * _divide(dividend, divisor),
 }

@@ -1,8 +1,8 @@
 """For each operation, statements that make the engine run it."""
 
-from rewriter.scalars import ClassOf, Joining, OneOf, Op
+from rewriter.scalars import ClassOf, Joining, OneOf, Op, Window
 from tests.operations.case import Statement, Values
-from tests.operations.traces import TOP, TOP_WITH_TIES, UNION_ALL
+from tests.operations.traces import COARSER, INNER_TEST, SET_OPERATION, SPREAD, TOP, TOP_WITH_TIES, UNION_ALL
 
 ROLLUP = """
     CREATE CACHE cube AS
@@ -44,9 +44,17 @@ _EQUAL_PAIRS = (
     ("mood", "'ok'"),
 )
 _SUMMED = ("small", "whole", "big", "fixed", "bare", "long", "bare * fixed", "CASE WHEN flag THEN bare ELSE 0 END")
+_QUOTIENTS = ("fixed / 100", "n / 1000.0", "n::int8 * n * n / 0.25", "fixed * 0.0001 / 20000", "gappy / 1.0")
 _SORTED = ("small", "big", "fixed", "long", "single", "double", "bytewise", "day", "local", "at")
 _SPREADS = ("var_samp", "var_pop", "variance", "stddev_samp", "stddev_pop", "stddev")
-_FRACTIONS = ("0", "0.07", "0.1", "0.29", "0.5", "0.57", "0.9", "0.999", "1")
+_REGRESSIONS = ("corr", "covar_pop", "covar_samp", "regr_slope", "regr_intercept", "regr_r2")
+_FRAMES = (
+    "",
+    "ROWS 2 PRECEDING",
+    "ROWS BETWEEN 1 FOLLOWING AND 3 FOLLOWING",
+    "RANGE BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING",
+)
+_FRACTIONS = ("0", "0.07", "0.1", "0.25", "0.29", "0.5", "0.57", "0.9", "0.999", "1")
 
 
 def edge(*expressions):
@@ -75,6 +83,11 @@ def _extremes(function, columns):
 def _percentiles(function, columns, fractions=_FRACTIONS):
     calls = [f"{function}({fraction}) WITHIN GROUP (ORDER BY {x})" for x in columns for fraction in fractions]
     return _aggregated([*calls, f"{calls[0]} FILTER (WHERE k < 100)"], "many", ("few", "n / 100"))
+
+
+def _windowed(*calls):
+    """Each row's value, among so many rows that the engine is given the filter above them."""
+    return [Statement(f"SELECT n, w FROM (SELECT n, {call} AS w FROM many) t WHERE n % 3 > 0") for call in calls]
 
 
 CASES = {
@@ -107,7 +120,18 @@ CASES = {
     Op.CAST: [
         edge("small::int8", "whole::numeric", "n::int2", "big::float8", "fixed::float8", "bare::float8", "big::numeric")
     ],
-    Op.ADD: [edge("small + whole", "whole + 2146000000", "fixed + bare", "long + big", "bare + 0.50", "small + 1")],
+    Op.ADD: [
+        edge(
+            "small + whole",
+            "whole + 2146000000",
+            "fixed + bare",
+            "long + big",
+            "bare + 0.50",
+            "double + single",
+            "double - bare",
+            "small + 1",
+        )
+    ],
     Op.SUBTRACT: [edge("-small", "-big", "-bare", "whole - small", "bare - bare", "fixed - long", "1 - bare")],
     Op.MULTIPLY: [
         edge("small * 2", "whole::int8 * whole", "fixed * fixed", "bare * bare", "bare * 0", "big * 1.5", "double * 3")
@@ -132,6 +156,13 @@ CASES = {
             "coalesce(local, TIMESTAMP '2000-01-01')",
             "nullif(whole, 3)",
             "nullif(small, 6::int8)",
+            "nullif(bare, 1.5)",
+            "nullif(double, 2.5)",
+            "greatest(bare, 1.5)",
+            "least(fixed, whole)",
+            "greatest(small, whole)",
+            "width_bucket(fixed, -10, 19.99, 7)",
+            "width_bucket(bare, 0, 10, 4)",
             "abs(bare)",
             "abs(small)",
         )
@@ -148,6 +179,8 @@ CASES = {
         ),
         *_aggregated(f"{f}({x})" for f in _SPREADS for x in ("small", "whole", "fixed", "bare", "n", "bare * 0")),
         *_aggregated(f"{f}({x}) FILTER (WHERE flag)" for f in _SPREADS for x in ("whole", "long", "bare")),
+        *_aggregated([f"{f}({x})" for f in ("sum", "avg") for x in _QUOTIENTS], "many", ("few", "n % 2500")),
+        *_aggregated(["sum(double * gappy * 0)::text", "avg(double * gappy * 0)::text"], "many", ("few", "n")),
         *_aggregated(["sum(double)", "avg(double)", "stddev(gappy)", "var_pop(bare)"], "many", ("few",)),
     ],
     Op.MIN: [*_extremes("min", _SORTED), *_extremes("bool_and", ("flag", "small > 0"))],
@@ -160,9 +193,112 @@ CASES = {
         Statement("SELECT tag, count(*) FILTER (WHERE k > 2490 AND few = 1), sum(few) FROM many GROUP BY ROLLUP (1)"),
         Statement("SELECT count(*), sum(gappy) FROM many WHERE few = 6"),
     ],
-    Op.ANY: [
-        Statement("SELECT upper(tag), count(DISTINCT k) FROM many GROUP BY 1"),
-        Statement("SELECT to_char(day, 'Dy'), count(DISTINCT k) FROM many GROUP BY 1"),
+    Op.COVARIANCE: _aggregated(
+        [
+            *(f"round({f}({x})::numeric, 5)" for f in _SPREADS for x in ("double", "double * 0", "gappy::float8")),
+            *(
+                f"round({f}({pair})::numeric, 5)"
+                for f in _REGRESSIONS
+                for pair in ("double, fixed", "few, k", "k, few")
+            ),
+            "round(corr(gappy, bare) FILTER (WHERE k < 900)::numeric, 5)",
+        ],
+        "many",
+        ("few", "k * 0 + n / 4999"),
+    ),
+    Op.ROW_NUMBER: [
+        *_windowed("row_number() OVER (PARTITION BY tag, few ORDER BY gappy DESC, n)"),
+        *(
+            Statement(
+                f"SELECT count(*), sum(n), sum(bare) FROM (SELECT DISTINCT ON {keys} * FROM many ORDER BY {order}) t"
+            )
+            for keys, order in (("(word)", "word, gappy NULLS FIRST, n"), ("(bare, few)", "few, bare, at DESC"))
+        ),
+        Statement(
+            "SELECT count(*), sum(k) FROM many a WHERE "
+            "(SELECT n FROM many b WHERE b.k = a.gappy ORDER BY fixed, n LIMIT 1) > 2600"
+        ),
+    ],
+    Op.RANK: _windowed("rank() OVER (PARTITION BY few ORDER BY fixed)", "rank() OVER (ORDER BY bare DESC NULLS LAST)"),
+    Op.DENSE_RANK: _windowed("dense_rank() OVER (PARTITION BY tag ORDER BY day DESC)"),
+    Op.NTILE: _windowed("ntile(7) OVER (ORDER BY gappy, n)", "ntile(5) OVER (PARTITION BY k ORDER BY n)"),
+    Op.LAG: _windowed(*(f"lag({x}) OVER (PARTITION BY few ORDER BY at)" for x in ("bare", "tag", "day, 3", "k, 0"))),
+    Op.LEAD: _windowed(*(f"lead({x}) OVER (ORDER BY gappy, n)" for x in ("bare, 2", "word", "at"))),
+    Op.FIRST_VALUE: _windowed(*(f"first_value(bare) OVER (PARTITION BY tag ORDER BY n {each})" for each in _FRAMES)),
+    Op.LAST_VALUE: _windowed(*(f"last_value(tag) OVER (PARTITION BY few ORDER BY n {each})" for each in _FRAMES)),
+    Window: [
+        *_windowed(*(f"{f} OVER (PARTITION BY tag ORDER BY day)" for f in ("sum(bare)", "count(gappy)", "min(at)"))),
+        *_windowed(*(f"sum(gappy) FILTER (WHERE few > 1) OVER (ORDER BY n {each})" for each in _FRAMES)),
+        *_windowed("max(bare) OVER (PARTITION BY k)", "avg(fixed) OVER (PARTITION BY owner)", "count(*) OVER ()"),
+        Statement("""
+            SELECT tile, count(*), sum(total) FROM (
+                SELECT sum(bare) AS total, ntile(3) OVER (ORDER BY sum(bare), n) AS tile FROM many GROUP BY n
+                HAVING count(few) > 0) t GROUP BY 1"""),
+    ],
+    COARSER: [
+        Statement(f"SELECT {outputs} FROM many {where} GROUP BY {keys}")
+        for where in ("", "WHERE n + n = 1")
+        for outputs, keys in (
+            ("few, count(DISTINCT n), string_agg(DISTINCT tag, ',' ORDER BY tag), sum(length(tag))", "1"),
+            ("few, tag, grouping(tag, few), count(DISTINCT n), count(*), sum(bare)", "CUBE (few, tag)"),
+            ("upper(tag), percentile_disc(0.3) WITHIN GROUP (ORDER BY n), count(DISTINCT k)", "ROLLUP (1)"),
+            ("few, mode() WITHIN GROUP (ORDER BY tag), mode() WITHIN GROUP (ORDER BY k / 300 DESC)", "ROLLUP (1)"),
+            ("few, mode() WITHIN GROUP (ORDER BY tag) FILTER (WHERE k < 3), count(DISTINCT n)", "1"),
+        )
+    ],
+    SET_OPERATION: [
+        Statement(
+            f"SELECT tag, count(*), sum(x) FROM (SELECT tag, {left} FROM many {operator} SELECT {right}) s (tag, x) GROUP BY 1"
+        )
+        for operator in ("UNION", "INTERSECT", "EXCEPT")
+        for left, right in (("gappy", "tag, gappy FROM many WHERE few = 1"), ("gappy", "word, whole FROM edge"))
+    ],
+    INNER_TEST: [
+        Statement("SELECT few, count(DISTINCT n) FILTER (WHERE upper(tag) = 'A' OR k < 9) FROM many GROUP BY 1"),
+        Statement("SELECT sum(CASE WHEN NOT (tag > 'a' AND k > 99) THEN n WHEN tag || few ~ '1' THEN 1 END) FROM many"),
+    ],
+    SPREAD: [
+        Statement("SELECT sum(CASE WHEN flag THEN fixed WHEN NOT flag THEN 0.000 END) FROM lots"),
+        Statement("SELECT sum(CASE WHEN flag THEN n ELSE 1 END), count(*) FILTER (WHERE NOT flag) FROM lots"),
+        Statement("SELECT max(n) FILTER (WHERE flag), avg(fixed) FILTER (WHERE flag IS NULL) FROM lots WHERE n < 0"),
+    ],
+    Op.NONZERO: [
+        Statement("SELECT sum(CASE WHEN gappy = 0 THEN NULL ELSE k::float8 / gappy END)::real FROM many"),
+        Statement("SELECT few, max(double / gappy), min(double / gappy) FROM many WHERE gappy <> 0 GROUP BY 1"),
+    ],
+    Op.QUOTIENT: _windowed(
+        *(
+            f"avg({x}) OVER (PARTITION BY {key})"
+            for x in ("gappy", "bare", "fixed * 0.001", "n::int8 * n * n")
+            for key in ("k", "few")
+        )
+    ),
+    Op.QUOTIENT_SCALE: [
+        *(
+            Statement(f"SELECT n, avg({x}) FROM many GROUP BY 1 HAVING avg({x}) > 9 ORDER BY sum(k) / 7.3, n LIMIT 9")
+            for x in ("fixed", "gappy")
+        ),
+        *(
+            Statement(f"SELECT count(*), sum(q), min(q), max(q) FROM (SELECT {each} AS q FROM many GROUP BY n) t")
+            for each in ("sum(bare) / nullif(sum(gappy), 0)", "sum(gappy) / nullif(sum(fixed), 0)", "max(n * 3) / 0.7")
+        ),
+    ],
+    Op.ROUND: [
+        edge(*(f"round({x}, {n})" for x in ("fixed", "bare", "long") for n in (-2, 0, 1, 4)), "round(bare)"),
+        edge("fixed::int", "bare::int8", "round(bare * fixed, 3) + 1", "round(-bare, 1)", "round(fixed)"),
+    ],
+    Op.TRUNCATE: [edge(*(f"trunc({x}, {n})" for x in ("fixed", "bare", "long") for n in (-1, 1, 7)), "trunc(bare)")],
+    Op.FLOOR: [
+        edge(*(f"{f}({x})" for f in ("floor", "ceil") for x in ("fixed", "bare", "long")), "floor(single)"),
+        edge("floor(double)", "floor((double - 0.25) / 7.5) * 7.5 + 0.25", "floor(double / 3)"),
+    ],
+    Op.ADD_MONTHS: [
+        Statement(f"SELECT count(DISTINCT n), sum(({each})::date - day), max({each}) FROM many GROUP BY n % 7")
+        for each in (
+            "day + INTERVAL '1 month'",
+            "at - INTERVAL '3 years 11 months 2 days 1 us'",
+            "at::timestamp + INTERVAL '13 mon'",
+        )
     ],
     Op.COUNT_DISTINCT: _aggregated(
         [
@@ -170,6 +306,8 @@ CASES = {
             "count(DISTINCT CASE WHEN k % 2 = 0 THEN 1.0 ELSE 1.00 END)",
             "count(DISTINCT gappy) FILTER (WHERE few > 3)",
             "count(DISTINCT floor(fixed / 10))",
+            "count(DISTINCT (gappy, tag))",
+            "count(DISTINCT nullif(upper(tag), 'B'))",
         ],
         "many",
         ("few", "n / 100"),
@@ -253,6 +391,10 @@ CASES = {
         Statement("SELECT count(*), sum(k) FROM many WHERE to_char(day, 'Dy') IS DISTINCT FROM 'Mon'"),
     ],
     ClassOf: [
+        Statement("SELECT upper(tag), count(DISTINCT k) FROM many GROUP BY 1"),
+        Statement("SELECT to_char(day, 'Dy'), count(DISTINCT k) FROM many GROUP BY 1"),
+        Statement("SELECT concat(upper(tag), few / 2), count(DISTINCT k) FROM many GROUP BY 1"),
+        Statement("SELECT count(*), sum(k) FROM many WHERE length(tag) < few"),
         Statement("SELECT lower(tag), count(DISTINCT k), sum(bare) FROM many GROUP BY 1"),
         Statement("SELECT coalesce(tag, 'a'), few::text < '3', count(DISTINCT k) FROM many GROUP BY 1, 2"),
         Statement("SELECT left(word, 2), percentile_disc(0.5) WITHIN GROUP (ORDER BY k) FROM many GROUP BY 1"),

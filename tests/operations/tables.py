@@ -85,13 +85,19 @@ _MANY = """
     FROM generate_series(0, 4999) n;
     CREATE INDEX ON many (k)"""
 
-CACHED = ("edge", "recent", "earlier", "old", "many")
+# So many rows that it pays to spare the engine a test of each.
+_LOTS = """
+    CREATE TABLE lots (n int PRIMARY KEY, flag boolean, fixed numeric(8, 2));
+    INSERT INTO lots SELECT n, nullif(n % 3, 2) = 0, nullif(n % 7, 6) / 4.0 FROM generate_series(0, 19999) n"""
+
+CACHED = ("edge", "recent", "earlier", "old", "many", "lots")
 SETUP = (
     _edge(),
     _clock("recent", 2018),
     _clock("earlier", 2011),
     _clock("old", 1969, 1972),
     _MANY,
+    _LOTS,
     *(f"ALTER TABLE {table} ADD touched int NOT NULL DEFAULT 0" for table in CACHED),
     "ANALYZE",
 )

@@ -1,6 +1,6 @@
 """Date and time expressions that the engine computes, for the tables of clock changes."""
 
-from itertools import cycle, product
+from itertools import cycle, permutations, product
 
 COLUMNS = ("at", "local", "day")
 _UNITS = ("second", "day", "week", "month", "quarter", "year")
@@ -40,6 +40,10 @@ def moved():
         "date_trunc('week', at + INTERVAL '1 day') - INTERVAL '1 day'",
         "date_trunc('day', at) + INTERVAL '1 day' - INTERVAL '1 us'",
         "(at - INTERVAL '4 hours')::date",
+        "at - day::timestamptz > '25 hours'",
+        "extract(epoch FROM at - local::timestamptz)",
+        "extract(day FROM day::timestamp - at)",
+        "extract(month FROM age(day, (at + INTERVAL '31 days')::date))",
     ]
 
 
@@ -59,6 +63,18 @@ def without_zone():
         *(f"extract({field} FROM {x})" for field, x in product(_FIELDS, ("local", "day"))),
         *(f"{x} {sign} INTERVAL '{each}'" for x, sign, each in product(("local", "day"), "+-", _INTERVALS)),
         *(f"date_trunc('{unit}', local)" for unit in ("minute", "HOUR", *_UNITS)),
+        *(
+            f"date_trunc('quarter', {x} + INTERVAL '{each}')"
+            for x in ("local", "day")
+            for each in ("-1 mon", "3 years")
+        ),
+        *(
+            f"extract({field} FROM age({a}, {b}))"
+            for field, days in product(("year", "month"), (29, 366))
+            for a, b in permutations(("local", f"(day - {days})::timestamp"))
+        ),
+        "day + INTERVAL '1 month' < TIMESTAMP '2018-03-29'",
+        "day - INTERVAL '8 months' >= TIMESTAMP '1969-02-26'",
         "day - 400",
         "day::timestamp",
         "day - local::date",

@@ -1,8 +1,10 @@
 """What each operation leaves in the `engine` line of EXPLAIN CACHE, as a regular expression."""
 
-from rewriter.scalars import ClassOf, Joining, OneOf, Op
+from rewriter.scalars import PICKS, ClassOf, Joining, OneOf, Op, Window
 
 TOP, TOP_WITH_TIES, UNION_ALL = "Top", "Top with ties", "UNION ALL"
+COARSER, SET_OPERATION, INNER_TEST, SPREAD = "Coarser groups", "Set operation", "Lookup in a measure", "Spread"
+WAYS = (TOP, TOP_WITH_TIES, UNION_ALL, COARSER, SET_OPERATION, INNER_TEST, SPREAD)
 
 TRACES = {
     Op.AND: r" AND ",
@@ -30,8 +32,15 @@ TRACES = {
     Op.ORDINAL: r"epoch_us\(|\" - DATE '0001-01-01'",
     Op.MOMENT: r"make_timestamp\(|DATE '0001-01-01' \+ ",
     Op.SHIFT: r" \+ CASE WHEN ",
-    Op.MONTH_OF: r"\* 12 \+ month\(",
-    Op.FIRST_DAY: r"to_months\(",
+    Op.MONTH_OF: r"month\(",
+    Op.FIRST_DAY: r"make_date\(",
+    Op.ADD_MONTHS: r"to_months\(",
+    Op.NONZERO: r"error\('division",
+    Op.QUOTIENT: r"error\('quotient",
+    Op.QUOTIENT_SCALE: r"\(16 - 4 \* ",
+    Op.ROUND: r"round\(",
+    Op.TRUNCATE: r"trunc\(",
+    Op.FLOOR: r"floor\(",
     Op.COUNT: r"count\((?!DISTINCT)",
     Op.SUM: r"sum\(",
     Op.MIN: r"\bmin\(",
@@ -39,7 +48,8 @@ TRACES = {
     Op.AT_MIN: r"arg_min\(",
     Op.AT_MAX: r"arg_max\(",
     Op.TOTAL: r"coalesce\(\(?sum\(",
-    Op.ANY: r"\bmin\(",
+    Op.COVARIANCE: r"covar_pop\(",
+    **{op: rf"\b{op.name.lower()}\(.*\) OVER " for op in (Op.ROW_NUMBER, Op.RANK, Op.DENSE_RANK, Op.NTILE, *PICKS)},
     Op.COUNT_DISTINCT: r"count\(DISTINCT ",
     Op.PERCENTILE: r"\[\(greatest\(ceil\(",
     Op.PERCENTILE_BELOW: r"\[\(floor\(",
@@ -49,5 +59,10 @@ TRACES = {
     TOP_WITH_TIES: r" QUALIFY rank\(\)",
     UNION_ALL: r" UNION ALL ",
     OneOf: r" WHERE ",  # Its cases have no other condition.
-    ClassOf: r'"#class"',
+    ClassOf: r'"#class',
+    Window: r" OVER \(",
+    COARSER: r" INNER JOIN .* IS NOT DISTINCT FROM | ON TRUE",
+    SET_OPERATION: r" (SEMI|ANTI) JOIN | UNION ALL ",
+    INNER_TEST: r" FILTER \(WHERE |CASE WHEN ",
+    SPREAD: r"^(?!.*(FILTER \(WHERE \(\"|CASE))",
 }

@@ -68,7 +68,7 @@ select round(amount, -2) as around, count(*) from activity_log where amount is n
 select floor(dwell_s / 30) * 30 as seconds, count(*) from activity_log where action = 'view' group by 1 order by 1;
 
 -- case: analyst_unit_price
--- expect: cache
+-- expect: same
 -- ordered: yes
 select category_name, round(avg(amount / quantity), 2) as unit_price from purchases where quantity > 0 group by 1 order by 1;
 
@@ -102,7 +102,7 @@ select decile, min(amount), max(amount), sum(amount) from (select amount, ntile(
 with spend as (select user_id, sum(amount) as total from activity_log where action = 'purchase' group by 1), ranked as (select total, sum(total) over (order by total desc, user_id) / sum(total) over () as running from spend) select count(*) filter (where running <= 0.8) as top_users, count(*) as users from ranked;
 
 -- case: analyst_rolling_active_users
--- expect: cache
+-- expect: same
 -- ordered: yes
 select d::date as day, count(distinct a.user_id) as wau from generate_series(date '2025-11-01', date '2025-11-30', interval '1 day') d join activity_log a on a.day > d::date - 7 and a.day <= d::date group by 1 order by 1;
 
@@ -163,7 +163,7 @@ select tag, sum(a.amount) as revenue, count(distinct a.user_id) as buyers from a
 select to_char(occurred_at, 'Dy') as weekday, extract(hour from occurred_at) as hour, count(*) from activity_log group by 1, 2 order by 1, 2;
 
 -- case: analyst_business_hours
--- expect: cache
+-- expect: same
 -- ordered: yes
 select case when local_time::time between '09:00' and '17:30' then 'open' else 'closed' end as period, count(*), sum(amount) from activity_log group by 1 order by 1;
 
@@ -283,7 +283,7 @@ SELECT (CAST(DATE_TRUNC('DAY', CAST("activity_log"."occurred_at" AS DATE)) AS DA
 
 -- case: tableau_null_safe_lod
 -- expect: cache
-SELECT "t0"."orders" AS "orders", COUNT(DISTINCT "activity_log"."user_id") AS "ctd:user_id:ok", SUM("activity_log"."amount") AS "sum:amount:ok" FROM "public"."activity_log" "activity_log" INNER JOIN (SELECT "activity_log"."user_id" AS "user_id", "activity_log"."campaign_id" AS "campaign_id", COUNT(1) AS "orders" FROM "public"."activity_log" "activity_log" GROUP BY 1, 2) "t0" ON (("activity_log"."user_id" IS NOT DISTINCT FROM "t0"."user_id") AND ("activity_log"."campaign_id" IS NOT DISTINCT FROM "t0"."campaign_id")) GROUP BY 1;
+SELECT "t0"."orders" AS "orders", COUNT(DISTINCT "activity_log"."user_id") AS "ctd:user_id:ok", SUM("activity_log"."amount") AS "sum:amount:ok" FROM "public"."activity_log" "activity_log" INNER JOIN (SELECT "activity_log"."user_id" AS "user_id", "activity_log"."campaign_id" AS "campaign_id", COUNT(1) AS "orders" FROM "public"."activity_log" "activity_log" GROUP BY 1, 2) "t0" ON (("activity_log"."user_id" IS NOT DISTINCT FROM "t0"."user_id") AND ("activity_log"."campaign_id" IS NOT DISTINCT FROM "t0"."campaign_id")) WHERE "activity_log"."day" = DATE '2025-03-01' GROUP BY 1;
 
 -- case: powerbi_distinct_plus_blank
 -- expect: cache
