@@ -12,7 +12,7 @@ TRACES = {
     Op.NOT: r"\(NOT ",
     Op.IS_NULL: r" IS NULL\)",
     Op.IS_TRUE: r" IS TRUE\)",
-    Op.IS_DISTINCT: r" IS DISTINCT FROM ",
+    Op.IS_DISTINCT: r" IS (NOT )?DISTINCT FROM ",
     Op.EQUAL: r" = ",
     Op.NOT_EQUAL: r" <> ",
     Op.LESS: r" < ",
