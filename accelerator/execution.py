@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from accelerator.detour import Detour
 from accelerator.finish import Finish, queue_finish, queue_late_trial
@@ -17,6 +17,7 @@ from pgwire.batch import OURS
 from pgwire.frontend import PORTAL, TEXT, Bind, Parse, close, each_format
 from pgwire.values import array_literal
 from rewriter.lookups import Answer, answered, lookup_arrays, lookup_sql
+from rewriter.measures import ROW_COUNT
 from rewriter.plan import Reduction
 from rewriter.refusal import Reason, Refusal
 from rewriter.scalars import EngineQuery
@@ -24,8 +25,9 @@ from store.engine import Columns, EngineBusy, EngineError, ResultTooLarge
 from store.freshness import Views
 from store.snapshot import Snapshot
 from store.store import Store
-from store.view import Fetch
+from store.view import Fetch, fetch
 
+_SURELY_TOO_MANY = 4  # Times the limit. A filter would have to leave out most rows.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
 
 
@@ -54,15 +56,17 @@ class Execution:
                 query = await self._narrowed(reduction)
                 async with self.detour.interruptible():
                     limit = int(min(allowance, reduction.max_rows))
-                    fetch = await head_start.fetch(self.views.by_table.values(), query, limit)
+                    if reduction.rows_out > _SURELY_TOO_MANY * limit:
+                        await self._count_first(query, limit)
+                    fetching = await head_start.fetch(self.views.by_table.values(), query, limit)
                 if reduction is self.planned.plan.reductions[-1]:  # PostgreSQL parses while the engine works.
                     finish = Parse(OURS, self.planned.plan.finish.encode(), self.probe.parameter_types)
                     self.detour.next_batch.add(finish.encode())
                     await self.detour.send()
                 async with self.detour.interruptible():
-                    columns = await fetch.result()
+                    columns = await fetching.result()
                 allowance -= len(columns[0])
-                results.append((fetch, columns))
+                results.append((fetching, columns))
         except ResultTooLarge as error:
             if not any(reduction.lookups for reduction in self.planned.plan.reductions):
                 self.planned.exceeds_rows = self.max_rows
@@ -99,6 +103,14 @@ class Execution:
                 self.detour.next_batch.add(close(PORTAL, request.wrapping.name))
             raise
         return finish
+
+    async def _count_first(self, query: EngineQuery, limit: int) -> None:
+        """Where that is a mere scan. Fetching rows only to find them too many takes far longer."""
+        if not (query.grouped or query.top or query.nested):
+            counting = replace(query, outputs=(ROW_COUNT,), grouped=True)
+            (counts,) = await (await fetch(self.views.by_table.values(), counting, 1)).result()
+            if sum(int(each or 0) for each in counts) > limit:
+                raise ResultTooLarge
 
     def _check_cursor(self) -> None:
         """UPDATE ... WHERE CURRENT OF needs a cursor that really scans its table."""
