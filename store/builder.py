@@ -24,6 +24,7 @@ from store.layout import Layout
 from store.loading import load_mirror
 from store.manifest import BOOKMARK
 from store.mirror import Mirror
+from store.parquet import column_names
 from store.replication.feed import Feed
 from store.replication.hand_over import Report
 from store.replication.obstacles import Obstacle
@@ -158,7 +159,8 @@ class Builder:
         order = ", ".join(map(blueprint.shape.describe, blueprint.shape.cluster_by))
         report(notice("building the wide table" + (f", clustered by {order}" if order else "")))
         layout = await self._engine.load(partial(derive, layout, blueprint.shape.columns))
-        copy = Copy(layout, snapshot, built_at, layout.rows, groups=layout.rollup_rows)
+        file_columns = column_names(layout) if definition.using else ()
+        copy = Copy(layout, snapshot, built_at, layout.rows, groups=layout.rollup_rows, file_columns=file_columns)
         copy = await self._engine.load(partial(next_version, copy)) if sources else replace(copy, checksums=checksums)
         await self._engine.checkpoint()
         return copy

@@ -24,6 +24,7 @@ class Copy:
     version: int | None = None  # Counts its merges, if it follows the stream.
     unsorted: int = 0  # Rows appended since it was last clustered.
     groups: tuple[int, ...] = ()  # In each of its roll-ups.
+    file_columns: tuple[str, ...] = ()  # Of its Parquet file, if any, as it was built.
     checksums: Mapping[int, Checksum] = field(default_factory=dict)  # By OID, unless it follows the stream.
     obstacle: PgError | None = None  # Why it does not, if it was meant to.
     distinct_values: dict[EngineQuery, Columns] = field(default_factory=dict, init=False)

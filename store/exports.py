@@ -25,7 +25,6 @@ class Exports:
         self._engine, self._directory, self._caches = engine, directory, caches
         self._written: dict[str, Copy] = {}
         self.problems: dict[str, PgError] = {}  # Why a cache has no file.
-        self._columns: dict[str, list[str]] = {}  # By the engine's table, as it was built.
         self._rest_until: dict[str, float] = {}
         self._lock = asyncio.Lock()
 
@@ -54,7 +53,7 @@ class Exports:
         async with self._lock:
             if (copy := cache.copy) is None or self._written.get(name) is copy:
                 return True
-            if problem := self._problem(copy):
+            if problem := _problem(copy):
                 delete_file(self._directory, name)
                 self._written[name], self.problems[name] = copy, problem
                 raise problem
@@ -70,25 +69,27 @@ class Exports:
             self._rest_until[name] = time.monotonic() + _REST_PER_WRITE * (time.monotonic() - started)
             return True
 
-    def _problem(self, copy: Copy) -> PgError | None:
-        layout, columns = copy.layout, column_names(copy.layout)
-        if self._columns.setdefault(layout.table, columns) != columns:
-            detail = "A new value, such as NaN or a very distant date, leaves a column to PostgreSQL alone."
-            hint = "Remove that value and REFRESH CACHE."
-        elif layout.shape.holds_more or None in layout.conditions:
-            detail = (
-                "The file would have rows that the select leaves out: it has HAVING, a FULL JOIN, more than a key in "
-                "an outer join, or a condition that only PostgreSQL can evaluate."
-            )
-            hint = "Leave out USING parquet, or that part of the select."
-        else:
-            return None
-        return PgError(
-            SqlState.FEATURE_NOT_SUPPORTED, f'cannot keep cache "{layout.name}" as Parquet', detail=detail, hint=hint
-        )
-
     async def delete(self, name: str) -> None:
         async with self._lock:
             self._written.pop(name, None)
             self.problems.pop(name, None)
+            self._rest_until.pop(name, None)
             delete_file(self._directory, name)
+
+
+def _problem(copy: Copy) -> PgError | None:
+    layout = copy.layout
+    if column_names(layout) != copy.file_columns:
+        detail = "A new value, such as NaN or a very distant date, leaves a column to PostgreSQL alone."
+        hint = "Remove that value and REFRESH CACHE."
+    elif layout.shape.holds_more or None in layout.conditions:
+        detail = (
+            "The file would have rows that the select leaves out: it has HAVING, a FULL JOIN, more than a key in "
+            "an outer join, or a condition that only PostgreSQL can evaluate."
+        )
+        hint = "Leave out USING parquet, or that part of the select."
+    else:
+        return None
+    return PgError(
+        SqlState.FEATURE_NOT_SUPPORTED, f'cannot keep cache "{layout.name}" as Parquet', detail=detail, hint=hint
+    )

@@ -69,6 +69,7 @@ class Manifest(_Record):
     constants: list[Constant]
     zones: list[tuple[str | None, int, int, Steps | None]]  # With the years that each covers.
     groups: tuple[int, ...]
+    file_columns: tuple[str, ...]
     cluster_by: list[int]  # These two are positions among the shape's columns.
     coded: list[int]
     census: tuple[Census, ...]
@@ -106,7 +107,14 @@ class Manifest(_Record):
             dictionaries[column] = Dictionary(type_name, tuple(values))
         layout = replace(layout, dictionaries=dictionaries, census=self.census, rows=self.rows, rollup_rows=self.groups)
         return Copy(
-            layout, Snapshot(self.snapshot, 0), self.built_at, self.rows, self.version, self.unsorted, self.groups
+            layout,
+            Snapshot(self.snapshot, 0),
+            self.built_at,
+            self.rows,
+            self.version,
+            self.unsorted,
+            self.groups,
+            self.file_columns,
         )
 
 
@@ -128,6 +136,7 @@ def save_manifest(session: Session, definition: Definition, copy: Copy, sources:
             (w.name, w.years.start, w.years.stop, z.to_local if z else None) for w, z in layout.answers.zones.items()
         ],
         groups=copy.groups,
+        file_columns=copy.file_columns,
         cluster_by=list(map(position, layout.shape.cluster_by)),
         coded=list(map(position, layout.dictionaries)),
         census=layout.census,

@@ -46,8 +46,8 @@ def delete_file(data_directory: Path, cache: str) -> None:
     shutil.rmtree(file_of(data_directory, cache).parent, ignore_errors=True)
 
 
-def column_names(layout: Layout) -> list[str]:
-    return [column.name for column in _columns(layout)]
+def column_names(layout: Layout) -> tuple[str, ...]:
+    return tuple(column.name for column in _columns(layout))
 
 
 def differences(layout: Layout) -> list[str]:
