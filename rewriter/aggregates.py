@@ -11,7 +11,7 @@ from math import inf, prod
 
 from catalog.types import BUILTIN, FLOAT4, FLOAT8, INT2, INT4, INT8, NUMERIC, Kind, Type
 from rewriter.estimates import distinct
-from rewriter.forms import sorts_exactly
+from rewriter.forms import groups_exactly, sorts_exactly
 from rewriter.holistic import WholeGroups
 from rewriter.measures import EXTREMES, extreme, total
 from rewriter.needs import Answers, is_row_local
@@ -29,6 +29,7 @@ from rewriter.tree import (
     Ref,
     String,
     Syntax,
+    Template,
     builtin,
     builtin_operator,
     rebuild,
@@ -37,6 +38,11 @@ from rewriter.tree import (
 
 _IGNORE_DUPLICATES = {*EXTREMES, "bit_and", "bit_or"}
 _ZERO, _ONE = Number("0"), Number("1")
+# Of values and their weights. The aggregates that make those arrays belong to the select around it.
+_COMMONEST = (
+    "SELECT t.v FROM ROWS FROM (pg_catalog.unnest({}), pg_catalog.unnest({})) AS t(v, n) "
+    "WHERE t.v IS NOT NULL GROUP BY t.v ORDER BY pg_catalog.sum(t.n) DESC, t.v"
+)
 _FEW_VALUES = 40
 _GUARD_DIGITS = Number("40")  # With twice a variance's scale, enough that rounding its root twice is rounding it once.
 
@@ -64,6 +70,8 @@ class Reaggregation:
             return self.per_row(aggregate)
         if name == "count":
             return Cast(Construct(Syntax.COALESCE, (self._count(aggregate), _ZERO)), INT8.name)
+        if name == "mode":
+            return self._mode(aggregate)
         if name in VARIANCES:
             return self._variance(aggregate)
         type_ = self._argument_type(aggregate) if name in ("sum", "avg") else None
@@ -126,6 +134,15 @@ class Reaggregation:
 
     def _by_columns(self, test: Expr) -> Expr:
         return rebuild(test, lambda node: self.per_row(node) if isinstance(node, Ref) else None)
+
+    def _mode(self, aggregate: Aggregate) -> Expr:
+        (key,) = aggregate.order_by
+        if not any((value := rows.source.lower(key.expr)) and groups_exactly(value.form) for rows in self.partials):
+            raise NoRule
+        condition = self.per_row(aggregate.filter) if aggregate.filter else None
+        columns = self.per_row(key.expr), _product([rows.weight for rows in self.partials])
+        arrays = tuple(Aggregate(builtin("array_agg", column), filter=condition) for column in columns)
+        return Template(f"({_COMMONEST}{key.direction} LIMIT 1)", arrays)
 
     def _variance(self, aggregate: Aggregate) -> Expr:
         """By PostgreSQL's own formula for exact numbers, which decides the scale of the result."""

@@ -62,7 +62,9 @@ def rows_out(query: EngineQuery, sizes: Sizes) -> float:
         rows /= 2
     if query.grouped:
         rows = min(rows, groups(query))
-    return (min(rows, query.top.count) if query.top else rows) + sum(rows_out(each, sizes) for each in query.appended)
+    if top := query.top:
+        rows = min(rows, top.count * math.prod(map(distinct, top.partition)))
+    return rows + sum(rows_out(each, sizes) for each in query.appended)
 
 
 def groups(query: EngineQuery) -> float:

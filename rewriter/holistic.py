@@ -1,6 +1,6 @@
 """Aggregates whose parts do not add up, so that the engine must have each group whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from catalog.types import FLOAT8, INT8, Kind
@@ -18,8 +18,6 @@ from rewriter.tree import (
     Construct,
     Expr,
     Number,
-    SortKey,
-    Subscript,
     Syntax,
     builtin,
     builtin_operator,
@@ -31,7 +29,7 @@ _ZERO, _ONE = Number("0"), Number("1")
 
 def is_holistic(aggregate: Aggregate) -> bool:
     name = aggregate.call.name
-    return name.startswith("percentile_") or name == "mode" or (name == "count" and aggregate.distinct)
+    return name.startswith("percentile_") or (name == "count" and aggregate.distinct)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +54,6 @@ class WholeGroups:
             case Aggregate(Call("percentile_cont" | "percentile_disc" as name, (fraction,)), order_by=(key,)):
                 require("DESC" not in key.direction)
                 return self._percentiles(name, fraction, found(self.rows.source.lower(key.expr)), terms)
-            case Aggregate(Call("mode", ()), order_by=(key,)):
-                return self._mode(key, terms)
             case Aggregate(Call(name, args), distinct=False) if name in STATISTICS:
                 return self._statistic(name, args, terms)
         raise Inexact
@@ -103,20 +99,6 @@ class WholeGroups:
         proportion = builtin_operator("-", place, builtin("floor", place))
         return builtin_operator("+", below, builtin_operator("*", proportion, builtin_operator("-", above, below)))
 
-    def _mode(self, key: SortKey, terms: tuple[Scalar, ...]) -> Expr:
-        """The engine counts each value, and PostgreSQL takes the first of the commonest."""
-        value = found(self.rows.source.lower(key.expr))
-        require(groups_exactly(value.form))
-        column, count = self.rows.column(value, key), Measure(Op.COUNT, (value,), _filter(terms), COUNT)
-
-        def commonest(grouping_set: int) -> Expr:
-            times = self.rows.column(OfGroup(count, grouping_set, (value,)))
-            order = SortKey(times, " DESC"), replace(key, expr=column)
-            ranked = Aggregate(builtin("array_agg", column), order_by=order, filter=builtin_operator(">", times, _ZERO))
-            return Subscript(ranked, "[{}]", (_ONE,))
-
-        return self._by_set(commonest)
-
     def _statistic(self, name: str, args: Sequence[Expr], terms: tuple[Scalar, ...]) -> Expr:
         """PostgreSQL computes those of one exact number exactly, and all others in doubles."""
         lower = self.rows.source.lowering.lower
@@ -132,10 +114,8 @@ class WholeGroups:
         return statistic(name, measured)
 
     def _only(self, measure: Measure) -> Expr:
-        return self._by_set(lambda each: Aggregate(builtin("max", self.rows.column(OfGroup(measure, each)))))
-
-    def _by_set(self, value: Callable[[int], Expr]) -> Expr:
-        *first, last = map(value, range(len(self.in_set)))
+        columns = (self.rows.column(OfGroup(measure, number)) for number in range(len(self.in_set)))
+        *first, last = (Aggregate(builtin("max", column)) for column in columns)
         pairs = (part for pair in zip(self.in_set, first, strict=False) for part in pair)
         return Construct(Syntax.CASE, (*pairs, last)) if first else last
 

@@ -56,7 +56,7 @@ def lookup_arrays(question: Question, texts: Texts) -> Texts:
 
 
 def answered(query: EngineQuery, answers: Mapping[Question, Answer]) -> EngineQuery:
-    done: dict[Lookup, Scalar] = {}
+    top, done = query.top, dict[Lookup, Scalar]()
 
     def edit(scalar: Scalar) -> Scalar | None:
         if isinstance(scalar, Lookup) and scalar not in done:
@@ -68,7 +68,7 @@ def answered(query: EngineQuery, answers: Mapping[Question, Answer]) -> EngineQu
         outputs=replaced(query.outputs, edit),
         filter=replaced(query.filter, edit),
         joins=tuple(replace(join, on=replaced(join.on, edit)) for join in query.joins),
-        top=query.top and replace(query.top, keys=replaced(query.top.keys, edit)),
+        top=top and replace(top, keys=replaced(top.keys, edit), partition=replaced(top.partition, edit)),
     ).with_nested(lambda nested: answered(nested, answers))
 
 

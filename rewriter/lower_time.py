@@ -20,11 +20,13 @@ from rewriter.moments import (
     farthest,
     field_of,
     modulo,
+    months_before,
     months_between,
     ordinal,
+    unit_of,
 )
 from rewriter.needs import Answers, as_compared, as_interval, is_constant
-from rewriter.scalars import Inexact, Op, Operation, Scalar, found, require
+from rewriter.scalars import Inexact, Op, Operation, Scalar, Value, found, require
 from rewriter.tree import Call, Expr, Operator
 
 _STRIDES = {"second": SECOND, "minute": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY}
@@ -69,13 +71,14 @@ class TimeLowering:
 
     def arithmetic(self, sign: int, time: Scalar, operand: Expr) -> Scalar:
         moment = self._moment(time)
-        if not is_constant(operand):
+        constant = constant_value(operand, self.answers)
+        if not is_constant(operand) or (constant and constant.form.kind is Kind.DATE):
             other = self._moment(self.scalar(operand))
             require(sign < 0 and moment.type.kind is other.type.kind is Kind.DATE)
             days = difference(moment.whole(DAY), other.whole(DAY), farthest(moment, other) // DAY)
             return Operation(Op.CAST, (days,), replace(days.form, type=INT4))
         if (interval := interval_value(operand, self.answers)) is None:
-            count = found(constant_value(operand, self.answers))
+            count = found(constant)
             require(moment.type.kind is Kind.DATE and count.form.type in (INT2, INT4))
             return self._kept(moment.plus(sign * int(found(count.value)) * DAY))
         months, days_apart, microseconds = (sign * each for each in interval)
@@ -164,6 +167,9 @@ class TimeLowering:
 
     def _moment(self, time: Scalar) -> Moment:
         require(time.form.kind in TIMES)
+        if isinstance(time, Value):
+            year = months_before(ordinal(time) * unit_of(time.form) // DAY) // 12 + 1
+            time = replace(time, form=replace(time.form, years=range(year, year + 1)))
         return self.moments.get(time) or Moment.of(time)
 
     def _kept(self, moment: Moment) -> Scalar:

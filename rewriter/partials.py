@@ -15,7 +15,6 @@ class OfGroup:
 
     measure: Measure
     grouping_set: int
-    by: tuple[Scalar, ...] = ()  # Of only the rows that also agree in these keys.
 
 
 class PartialRows:
@@ -56,7 +55,7 @@ class PartialRows:
         return builtin("round", column, self.column(scale)) if scale else column
 
     def _keys_of(self, of_group: OfGroup) -> tuple[Scalar, ...]:
-        return tuple(dict.fromkeys((*self.grouping_sets[of_group.grouping_set], *of_group.by)))
+        return tuple(dict.fromkeys(self.grouping_sets[of_group.grouping_set]))
 
     def _joined(self, listed: list[Output | OfGroup]) -> EngineQuery:
         """Each coarser grouping is a query of its own, joined on its keys."""

@@ -58,6 +58,7 @@ class Reduction:
     query: EngineQuery
     matches: tuple[Match, ...]  # To explain it by.
     rows_read: float
+    rows_out: float  # Were its table not filtered.
     max_rows: float
     lookups: tuple[Question, ...]
 
@@ -244,7 +245,7 @@ class _Planner:
             rows, read = rows_out(run, self._sizes), rows_read(run, self._sizes)
             own = tuple(match for match in self._matches if match.cache.table in query.tables)
             own = tuple(match for match in own if match.partial.id == id_) or own
-            self.reductions[ids[id_]] = Reduction(query, own, read, max_rows, lookups_of(query))
+            self.reductions[ids[id_]] = Reduction(query, own, read, rows, max_rows, lookups_of(query))
             handed_over = rows if rows <= max_rows else rows * rows
             fixed = _QUERY_COST + _MIRROR_COST * any(mirror.table in query.tables for mirror in self._mirrors)
             self._costs[ids[id_]] = fixed + self._work(run) + _PARTIAL_ROW_COST * handed_over

@@ -36,6 +36,7 @@ from rewriter.tree import (
     Subscript,
     Syntax,
     Tail,
+    Template,
     Token,
     Values,
     WindowCall,
@@ -118,6 +119,8 @@ class _Renderer:
                 return f"({self.sql(arg)} COLLATE {collation})"
             case Subscript(arg, pattern, bounds):
                 return f"(({self.sql(arg)}){pattern.format(*map(self.sql, bounds))})"
+            case Template(pattern, args):
+                return pattern.format(*map(self.sql, args))
             case Record(fields, names):
                 columns = ", ".join(quote_identifier(name.value) for name in names)
                 return f"(SELECT COALESCE(t.*) FROM (SELECT {self._list(fields)}) AS t({columns}))"

@@ -275,6 +275,7 @@ class Top:
     directions: tuple[str, ...]  # Such as "DESC NULLS FIRST".
     count: int
     with_ties: bool
+    partition: tuple[Scalar, ...] = ()  # Of those that agree in these, each time. It then keeps ties.
 
 
 @dataclass(frozen=True, slots=True)
@@ -335,7 +336,8 @@ class EngineQuery:
     def scalars(self) -> Iterator[Output]:
         """All that it evaluates itself, as opposed to its nested queries."""
         on = (term for join in self.joins for term in join.on)
-        return parts((*self.outputs, *self.filter, *self.split_by, *on, *(self.top.keys if self.top else ())))
+        ranked = (*self.top.keys, *self.top.partition) if self.top else ()
+        return parts((*self.outputs, *self.filter, *self.split_by, *on, *ranked))
 
     def with_nested(self, edit: Callable[[EngineQuery], EngineQuery]) -> EngineQuery:
         table = self.table if isinstance(self.table, str) else Nested(self.table.alias, edit(self.table.query))

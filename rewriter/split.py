@@ -20,14 +20,14 @@ from rewriter.forms import groups_exactly
 from rewriter.holistic import WholeGroups, is_holistic
 from rewriter.inputs import Input, nest
 from rewriter.joins import Group, denormalise
-from rewriter.lower import parts_of_mean
+from rewriter.lower import Lowering, parts_of_mean
 from rewriter.measures import whole_measure
 from rewriter.needs import is_constant, is_row_local
 from rewriter.partials import PartialRows
 from rewriter.refusal import sealed_view, unsupported
 from rewriter.row_order import order_dependent
-from rewriter.scalars import EngineQuery, Inexact, Output, Scalar, found, require
-from rewriter.top import top_of
+from rewriter.scalars import EngineQuery, Inexact, Output, Scalar, Top, found, require
+from rewriter.top import firsts_of, top_of
 from rewriter.tree import (
     TRUE,
     Aggregate,
@@ -93,10 +93,11 @@ def splits(select: Select, joins: Group, inputs: Mapping[int, Input]) -> list[Sp
     if not ways or sum(map(groups, ways[0].queries.values())) > FEW_ROWS:
         inputs = {id_: source.with_lowering(is_thorough=True) for id_, source in inputs.items()}
         attempt(_Rows.FOLDED, inputs)
-        if aggregating and (
-            not ways or select.having or select.tail.limit or any(map(is_holistic, aggregates(select)))
-        ):
+        narrows = select.having or select.tail.limit or select.distinct
+        if aggregating and (not ways or narrows or any(map(is_holistic, aggregates(select)))):
             attempt(_Rows.WHOLE_GROUPS, inputs)
+        elif select.distinct and not aggregating:
+            attempt(_Rows.AS_THEY_ARE, inputs)
     is_alone = len(inputs) == len(joins.ids) == 1
     if ways and is_alone and any(map(tests_in, ways[0].queries.values())):
         attempt(_Rows.SPREAD, inputs)
@@ -147,18 +148,19 @@ class _Splitter:
         queries = {rows.id: rows.query for rows in self.partials}
         if self._rows is _Rows.WHOLE_GROUPS and first.keys <= keys | dependent and not has_grouping_sets(select):
             queries[first.id] = self._narrowed(first)
-        elif self._rows is _Rows.AS_THEY_ARE and not is_aggregation(select) and self._can_cut:
-            queries[first.id] = replace(first.query, top=top_of(select, first.source.lowering))
+        elif self._rows is _Rows.AS_THEY_ARE and not is_aggregation(select):
+            queries[first.id] = replace(first.query, top=self._top(first.source.lowering))
         return Split(replace(above, source=below.source, where=below.where, group_by=group_by), queries)
 
     def per_row(self, node: N) -> N:
         return rebuild(node, self._as_key)
 
-    @property
-    def _can_cut(self) -> bool:
-        """Whether the finish shows each partial row, up to its limit."""
+    def _top(self, lowering: Lowering) -> Top | None:
+        """Only if the finish shows each partial row, up to its limit or after DISTINCT ON."""
         select = self._select
-        return self._is_alone and not self._joins.conditions and select.distinct is None and not has_windows(select)
+        if not self._is_alone or self._joins.conditions or select.distinct == () or has_windows(select):
+            return None
+        return (firsts_of if select.distinct else top_of)(select, lowering)
 
     def _as_key(self, node: Node) -> Expr | None:
         if self._finished_keys and isinstance(node, Expr) and node in self._finished_keys:
@@ -257,7 +259,7 @@ class _Splitter:
         known: dict[Expr, Scalar] = dict(zip(values, columns[len(query.outputs) :], strict=True))
         above = Input(nested, frozenset(), replace(rows.source.lowering, known=known.get, domain=None, divides=True))
         above, rest = above.filtered(conjuncts(filter(None, [select.having])))
-        top = top_of(select, above.lowering) if self._can_cut and not rest else None
+        top = None if rest else self._top(above.lowering)
         if not (query.keys and (above.filter or top)) or (top and not above.filter and top.count >= groups(query)):
             return query
         return replace(above.query(columns[: len(query.outputs)], grouped=False), top=top)

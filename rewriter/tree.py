@@ -159,6 +159,14 @@ class Record(Expr):
 
 
 @dataclass(frozen=True, slots=True)
+class Template(Expr):
+    """SQL of pgwide's own, with a hole for each argument."""
+
+    pattern: str
+    args: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Position(Expr):
     """An output column, in ORDER BY or DISTINCT ON. Counts from 1."""
 

@@ -188,7 +188,7 @@ def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_
         rest += f" GROUP BY {', '.join(dict.fromkeys(keys))}" if keys else f" {if_no_keys}"
     if top := query.top:
         order = ", ".join(f"{scalar_sql(key)} {way}" for key, way in zip(top.keys, top.directions, strict=True))
-        ties = f" QUALIFY rank() OVER (ORDER BY {order}) <= {top.count}"
+        ties = f" QUALIFY rank() OVER ({_partition_by(top.partition)}ORDER BY {order}) <= {top.count}"
         rest += ties if top.with_ties else f" ORDER BY {order} LIMIT {top.count}"
     if not any(measure.op in PERCENTILES for measure in query.measures):
         return list(map(_output, query.outputs)), rest.rstrip()
@@ -245,9 +245,12 @@ def _call(measure: Measure, template: str | None = None, over: str = "") -> str:
 
 def _window(window: Window) -> str:
     order = ", ".join(f"{scalar_sql(key)} {way}" for key, way in zip(window.order, window.directions, strict=True))
-    partition = ", ".join(key_sql(core(key)) for key in window.partition)
-    clauses = filter(None, [partition and f"PARTITION BY {partition}", order and f"ORDER BY {order}", window.frame])
-    return _call(window.function, over=f" OVER ({' '.join(clauses)})")
+    clauses = _partition_by(window.partition) + (order and f"ORDER BY {order} ") + window.frame
+    return _call(window.function, over=f" OVER ({clauses.rstrip()})")
+
+
+def _partition_by(keys: Sequence[Scalar]) -> str:
+    return f"PARTITION BY {', '.join(key_sql(core(key)) for key in keys)} " if keys else ""
 
 
 def _is_widened(output: Output) -> bool:

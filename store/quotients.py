@@ -13,8 +13,7 @@ def quotient_sql(args: Sequence[str], scales: Sequence[int], held_scale: int) ->
     rounded = f"(2 * abs({a}) * {_power(shift)} + abs({b})) // (2 * abs({b}))"
     held = f"(sign({a}) * sign({b}) * ({rounded}) * {_power(f'{held_scale} - {places}')})::DECIMAL(38, 0)"
     unit = f"'0.{'1':0>{held_scale}}'::DECIMAL({held_scale + 1}, {held_scale})"
-    is_null, misfits = f"{args[0]} IS NULL OR {args[1]} IS NULL", f"{shift} < 0 OR {places} > {held_scale}"
-    return f"CASE WHEN {is_null} THEN NULL WHEN {misfits} THEN error('quotient out of range') ELSE {held} * {unit} END"
+    return f"CASE WHEN {args[0]} IS NULL OR {args[1]} IS NULL THEN NULL ELSE {held} * {unit} END"
 
 
 def quotient_scale_sql(args: Sequence[str], scales: Sequence[int]) -> str:
@@ -36,4 +35,5 @@ def _unscaled(number: str, scale: int) -> str:
 
 
 def _power(exponent: str) -> str:
-    return f"('1' || repeat('0', {exponent}))::HUGEINT"
+    """It raises for a negative one. error() would make the quotient volatile, which a window cannot sort by."""
+    return f"(CASE WHEN {exponent} < 0 THEN 'out of range' ELSE '1' || repeat('0', {exponent}) END)::HUGEINT"

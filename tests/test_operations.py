@@ -60,7 +60,7 @@ def stored(db, case):
 
 def folded(db, case):
     """Some rows are deleted and inserted again."""
-    table = re.search(rf"FROM ({'|'.join(tables.CACHED)})\b(?!\))", case.sql)[1]
+    table = re.search(rf"FROM ({'|'.join(tables.CACHED)})\b(?!\)(?! t))", case.sql)[1]
     return _unmerged(db, case, f"UPDATE {table} SET touched = 1 - touched WHERE n % 3 = 1 AND n < 300")
 
 

@@ -54,6 +54,8 @@ ANSWERED = [
     "GROUP BY 1, 2",
     "SELECT k, sum(n) FROM (SELECT 'a' k, amount n FROM sale UNION ALL SELECT 'b', sale_id FROM sale) t GROUP BY 1",
     "SELECT json_agg(t) FROM (SELECT day, count(*) AS t2, 'x' AS \"a b\" FROM sale GROUP BY 1 ORDER BY 1 DESC) t",
+    "SELECT name, mode() WITHIN GROUP (ORDER BY amount / 7 DESC) FILTER (WHERE day > '2024-01-09'), "
+    "mode() WITHIN GROUP (ORDER BY day) FROM city LEFT JOIN sale ON amount < city.city_id * 9 - 9 GROUP BY ROLLUP (1)",
     "SELECT json_agg(t) FROM (SELECT day AS t FROM sale GROUP BY 1 ORDER BY 1) t",
     "WITH s AS (SELECT day AS t, NULL::int AS u FROM sale WHERE amount = 1) SELECT row_to_json(s) FROM s",
     "SELECT to_json(s) FROM (SELECT max(amount) FROM sale WHERE amount < 0) s",
@@ -86,10 +88,12 @@ REFUSED = {
     "SELECT 1 FROM sale WINDOW w AS (ORDER BY sum(amount))": "unsupported_sql",
     "SELECT count(*) FROM sale, pg_class WHERE relname = 'city'": "unsupported_relation",
     "SELECT count(*) FROM city c, LATERAL (SELECT 1 FROM sale WHERE amount < c.city_id) AS t": "unsupported_sql",
-    "SELECT count(x) FROM sale CROSS JOIN LATERAL (SELECT amount IS NULL AS x) t RIGHT JOIN city ON false": "unsupported_sql",
-    "SELECT x, count(amount) FROM sale, LATERAL (SELECT amount AS x) t GROUP BY ROLLUP (x) ORDER BY 1": "unsupported_sql",
-    "SELECT s.* FROM city c, LATERAL (SELECT sale_id FROM sale WHERE city_id = c.city_id ORDER BY 1 LIMIT 2) s": "order_dependent",
-    "SELECT jsonb_object_agg(day, n) FROM (SELECT day, city_id, count(*) n FROM sale GROUP BY 1, 2) t": "order_dependent",
+    "SELECT x FROM sale CROSS JOIN LATERAL (SELECT day IS NULL x) t RIGHT JOIN city ON false": "unsupported_sql",
+    "SELECT x FROM sale, LATERAL (SELECT amount AS x) t GROUP BY ROLLUP (x) ORDER BY 1": "unsupported_sql",
+    "SELECT s.* FROM city c, LATERAL (SELECT sale_id FROM sale WHERE city_id = c.city_id ORDER BY 1 LIMIT 2) s": (
+        "order_dependent"
+    ),
+    "SELECT jsonb_object_agg(day, 1) FROM (SELECT day FROM sale GROUP BY day, city_id) t": "order_dependent",
     "SELECT array_agg(sale_id) FROM (SELECT sale_id FROM sale WHERE sale_id < 99 ORDER BY 1 DESC) t": "order_dependent",
     "SELECT count(to_json(t)) FROM city LEFT JOIN (SELECT amount FROM sale) t ON false": "unsupported_sql",
     "SELECT count(*) FROM sale, unnest(ARRAY[ROW(1, 2)]) AS t(a int, b int)": "unsupported_sql",

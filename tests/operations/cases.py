@@ -242,16 +242,14 @@ CASES = {
             ("few, count(DISTINCT n), string_agg(DISTINCT tag, ',' ORDER BY tag), sum(length(tag))", "1"),
             ("few, tag, grouping(tag, few), count(DISTINCT n), count(*), sum(bare)", "CUBE (few, tag)"),
             ("upper(tag), percentile_disc(0.3) WITHIN GROUP (ORDER BY n), count(DISTINCT k)", "ROLLUP (1)"),
-            ("few, mode() WITHIN GROUP (ORDER BY tag), mode() WITHIN GROUP (ORDER BY k / 300 DESC)", "ROLLUP (1)"),
+            ("few, count(DISTINCT n), mode() WITHIN GROUP (ORDER BY k / 300 DESC)", "ROLLUP (1)"),
             ("few, mode() WITHIN GROUP (ORDER BY tag) FILTER (WHERE k < 3), count(DISTINCT n)", "1"),
         )
     ],
     SET_OPERATION: [
-        Statement(
-            f"SELECT tag, count(*), sum(x) FROM (SELECT tag, {left} FROM many {operator} SELECT {right}) s (tag, x) GROUP BY 1"
-        )
+        Statement(f"SELECT tag, sum(x) FROM (SELECT tag, gappy AS x FROM many {operator} SELECT {right}) s GROUP BY 1")
         for operator in ("UNION", "INTERSECT", "EXCEPT")
-        for left, right in (("gappy", "tag, gappy FROM many WHERE few = 1"), ("gappy", "word, whole FROM edge"))
+        for right in ("tag, gappy FROM many WHERE few = 1", "word, whole FROM edge")
     ],
     INNER_TEST: [
         Statement("SELECT few, count(DISTINCT n) FILTER (WHERE upper(tag) = 'A' OR k < 9) FROM many GROUP BY 1"),
@@ -356,6 +354,9 @@ CASES = {
     ],
     TOP_WITH_TIES: [
         Statement("SELECT n, gappy FROM many ORDER BY gappy FETCH FIRST 4 ROWS WITH TIES"),
+        ordered("SELECT DISTINCT ON (tag, few) n, bare FROM many ORDER BY few, tag, gappy DESC, upper(word), n"),
+        ordered("SELECT DISTINCT ON (1) few, k, sum(bare) FROM many GROUP BY 1, 2 ORDER BY 1, 3, 2 LIMIT 5"),
+        ordered("SELECT k, avg(bare) FROM many GROUP BY 1 ORDER BY 2 DESC, k::text LIMIT 5"),
         Statement("SELECT k, count(few) FROM many GROUP BY 1 ORDER BY 2 FETCH FIRST 1 ROW WITH TIES"),
         ordered("SELECT n, word FROM many ORDER BY few DESC, upper(word), n LIMIT 5 OFFSET 3"),
         ordered("SELECT word, count(gappy) FROM many GROUP BY 1, k ORDER BY 2 DESC, upper(word), 1, k LIMIT 5"),

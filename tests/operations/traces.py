@@ -36,7 +36,7 @@ TRACES = {
     Op.FIRST_DAY: r"make_date\(",
     Op.ADD_MONTHS: r"to_months\(",
     Op.NONZERO: r"error\('division",
-    Op.QUOTIENT: r"error\('quotient",
+    Op.QUOTIENT: r"'out of range'",
     Op.QUOTIENT_SCALE: r"\(16 - 4 \* ",
     Op.ROUND: r"round\(",
     Op.TRUNCATE: r"trunc\(",
