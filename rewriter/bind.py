@@ -226,7 +226,7 @@ class _Binder:
         if not isinstance(inner, Select) or free_relations(inner) & outside:
             raise _unsupported_lateral()
         relation, values, is_computed = left.relation, inner.outputs, True
-        if inner == Select(values) and not (is_aggregation(inner) or has_windows(inner)):
+        if _is_one_row(inner) and not (is_aggregation(inner) or has_windows(inner)):
             joined = None
         elif joined := None if inner.group_by else one_row_each(inner, id_):
             kind = JoinKind.LEFT
@@ -260,7 +260,8 @@ class _Binder:
                 raise unsupported("Using a correlated CTE twice")
         else:
             bound = self.query(cte.ctequery.select_stmt, where_defined)
-            if not all(is_plain(each) for each in walk(bound.query) if isinstance(each, Query)):
+            selects = (each for each in walk(bound.query) if isinstance(each, Query))
+            if not all(is_plain(each) or _is_one_row(each) for each in selects):
                 self._shared[id(holder)] = holder, bound
         is_shared = id(holder) in self._shared and not free_relations(bound.query)
         derived = self._derived(bound, shared=is_shared)
@@ -354,6 +355,10 @@ def _cross_join(left: _From, right: _From) -> _From:
     join = Join(JoinKind.INNER, left.relation, right.relation)
     flags = left.is_computed or right.is_computed, left.is_sorted or right.is_sorted
     return _From(join, left.entries + right.entries, left.columns + right.columns, *flags)
+
+
+def _is_one_row(query: Query) -> bool:
+    return isinstance(query, Select) and query == Select(query.outputs)
 
 
 def _check_size(select: Select) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from rewriter.needs import is_constant
 from rewriter.nulls import nullifying
 from rewriter.tree import (
     Collate,
@@ -55,21 +56,30 @@ class _Merger:
     def merged(self, relation: Relation, *, nullable: bool, can_filter: bool) -> tuple[Relation, tuple[Expr, ...]]:
         """With the conditions to apply to it. They rise until they reach an ON or the WHERE that can take them."""
         if isinstance(relation, Derived) and isinstance(inner := relation.query, Select) and inner.source:
-            columns = {Ref(relation.id, position(n)): output for n, output in enumerate(inner.outputs, 1)}
-            columns = {column: output for column, output in columns.items() if column in self._used}
-            if (can_filter or not inner.where) and self._can_merge(relation, inner, columns, nullable):
-                self.columns |= {column: as_value(output) for column, output in columns.items()}
+            is_apt = is_plain(inner) and not relation.shared and (can_filter or not inner.where)
+            if is_apt and self._merge(relation, inner, nullable):
                 return inner.source, inner.where
         if not isinstance(relation, Join):
             return relation, ()
+        for side, other in ((relation.left, relation.right), (relation.right, relation.left)):
+            is_apt = relation.kind is JoinKind.INNER and can_filter
+            if is_apt and isinstance(side, Derived) and (row := _constants(side)) and self._merge(side, row, nullable):
+                merged, conditions = self.merged(other, nullable=nullable, can_filter=True)
+                return merged, (*conditions, *relation.on)
         is_full, is_inner = relation.kind is JoinKind.FULL, relation.kind is JoinKind.INNER
         left, above = self.merged(relation.left, nullable=nullable or is_full, can_filter=can_filter and not is_full)
         right, on = self.merged(relation.right, nullable=nullable or not is_inner, can_filter=not is_full)
         return Join(relation.kind, left, right, relation.on + on), above
 
-    def _can_merge(self, derived: Derived, inner: Select, columns: dict[Ref, Expr], nullable: bool) -> bool:
-        if derived.sealed or derived.shared or not is_plain(inner):
+    def _merge(self, derived: Derived, inner: Select, nullable: bool) -> bool:
+        columns = {Ref(derived.id, position(n)): output for n, output in enumerate(inner.outputs, 1)}
+        columns = {column: output for column, output in columns.items() if column in self._used}
+        if derived.sealed or not self._can_merge(inner, columns, nullable):
             return False
+        self.columns |= {column: as_value(output) for column, output in columns.items()}
+        return True
+
+    def _can_merge(self, inner: Select, columns: dict[Ref, Expr], nullable: bool) -> bool:
         if inner.tail.order_by and not self._aggregates:
             return False
         if sum(self._used[column] * len(list(walk(output))) for column, output in columns.items()) > _MOST_NODES:
@@ -88,6 +98,13 @@ class _Merger:
             if not refs(key) or any(refs(key) & refs(output) for output in others):
                 return False
         return True
+
+
+def _constants(derived: Derived) -> Select | None:
+    """Its select, if that is one row of constants, as a report's parameters are often written."""
+    inner = derived.query
+    is_row = isinstance(inner, Select) and inner == Select(inner.outputs) and all(map(is_constant, inner.outputs))
+    return inner if isinstance(inner, Select) and is_row else None
 
 
 def can_move(output: Expr) -> bool:

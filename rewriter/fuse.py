@@ -5,16 +5,18 @@ Everything here must be exact, as no finish follows to put it right. Whatever is
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from catalog.types import TEXT, Kind
 from rewriter import doubles
 from rewriter.estimates import Sizes, rows_out
+from rewriter.expression_types import certain_type
+from rewriter.flatten import can_move
 from rewriter.forms import groups_exactly
 from rewriter.inputs import Input
 from rewriter.joins import Group
 from rewriter.lower import parts_of_mean
-from rewriter.needs import is_constant
+from rewriter.needs import is_constant, is_row_local
 from rewriter.scalars import (
     COUNT,
     PICKS,
@@ -42,8 +44,10 @@ from rewriter.simplify import never_null_columns
 from rewriter.split import group_values
 from rewriter.top import top_of
 from rewriter.tree import (
+    Aggregate,
     Construct,
     Expr,
+    Node,
     Number,
     Operator,
     Partial,
@@ -66,7 +70,9 @@ from rewriter.tree import (
     meant,
     numbering,
     position,
+    rebuild,
     refs,
+    substitute,
     walk,
 )
 from rewriter.windows import window
@@ -81,6 +87,7 @@ class Covered:
 
     joins: Group
     inputs: Mapping[int, Input]
+    deferred: Mapping[Expr, Expr] = field(default_factory=dict)  # For its other clauses to substitute.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,10 +96,11 @@ class Fusion:
     sizes: Sizes
     ids: Iterator[int]
 
-    def joined(self, select: Select) -> tuple[Input, list[Expr]]:
-        """All of its FROM as one input, and the conditions that this could not take."""
+    def joined(self, select: Select) -> tuple[Select, Input, list[Expr]]:
+        """The select as it reads all of its FROM as one input, and the conditions that this could not take."""
         covered = self.cover(select)
-        return self._group(covered.joins, covered.inputs, select)
+        select = substitute(select, covered.deferred)
+        return select, *self._group(covered.joins, covered.inputs, select)
 
     def relation(self, id_: int, query: Query) -> Input:
         """A subselect, as the relation of this id. It lacks the columns that the engine cannot compute."""
@@ -101,13 +109,16 @@ class Fusion:
         if not isinstance(query, Select) or query.source is None or free_relations(query):
             raise Inexact
         require(not (query.tail.offset or has_grouping_sets(query)))
-        source, rest = self.joined(query)
+        query, source, rest = self.joined(query)
         require(not rest)
         carried: list[Expr] = [node for node in walk(*above_grouping(query)) if isinstance(node, Ref)]
         if is_aggregation(query):
-            carried = list(values := group_values(query, source))
+            values = group_values(query, source)
             keys = [key for key in query.group_by if not is_constant(key)]
-            require(all(key in values for key in keys) and bool(keys) == bool(query.group_by))
+            require(bool(keys) == bool(query.group_by))
+            for key in (key for key in dict.fromkeys(keys) if key not in values):
+                query = self._looked_up(query, key, source, values)
+            carried = list(values)
             groups = source.above(self._alias(), source.query(grouped=True), values)
             source, rest = groups.filtered(conjuncts(filter(None, [query.having])))
             require(not rest)
@@ -124,7 +135,22 @@ class Fusion:
             rows = replace(rows, top=(top := found(top_of(query, source.lowering))))
             require(len(top.keys) == len(query.tail.order_by))
         columns: dict[Expr, Output] = {column: value for column, value in lowered.items() if value}
-        return replace(source.above(self._alias(), rows, columns), relations=frozenset([id_]))
+        deferred: dict[Expr, Expr] = {}
+        for column, output in zip(lowered, query.outputs, strict=True):
+            if column not in columns and (expr := _deferred(id_, output, source, columns)):
+                deferred[column] = expr
+        return replace(source.above(self._alias(), rows, columns), relations=frozenset([id_]), deferred=deferred)
+
+    def _looked_up(self, select: Select, key: Expr, source: Input, values: dict[Expr, Output]) -> Select:
+        """The select with this key computed from stand-ins for its operands, which are added to the values."""
+        stand_ins, id_ = found(source.lowering.stand_ins(key)), next(self.ids)
+        columns = {part: Ref(id_, position(number)) for number, part in enumerate(stand_ins, 1)}
+        values |= {columns[part]: value for part, value in stand_ins.items()}
+
+        def edit(node: Node) -> Node | None:
+            return substitute(key, columns) if node == key else node if isinstance(node, Aggregate) else None
+
+        return rebuild(select, edit)
 
     def _windowed(self, source: Input, carried: list[Expr], calls: list[WindowCall]) -> tuple[Input, list[Expr]]:
         """With a column for each of the calls that the engine can compute."""
@@ -220,7 +246,7 @@ class Fusion:
             kind, (condition,) = Joining.ANTI, condition.args
         match condition:
             case Subquery("EXISTS", Select() as inner) if is_plain(inner):
-                return self._join_fully(kind, source, *self.joined(inner), select)
+                return self._join_fully(kind, source, *self.joined(inner)[1:], select)
             case Quantified("=", "ANY", value, Select(outputs=(output,)) as inner):
                 if kind is Joining.ANTI:  # With a NULL on either side, NOT IN is not an anti-join.
                     require(value in never_null_columns(select.source) and not has_grouping_sets(inner))
@@ -272,6 +298,23 @@ def _is_equality(term: Scalar) -> bool:
         case Operation(Op.EQUAL) | Operation(Op.NOT, (Operation(Op.IS_DISTINCT),)):
             return True
     return False
+
+
+def _deferred(id_: int, output: Expr, source: Input, columns: dict[Expr, Output]) -> Expr | None:
+    """The output, of its largest parts that the engine can compute. Those are added to the columns."""
+    parts: dict[Expr, Output] = {}
+
+    def visit(node: Node) -> Node | None:
+        if isinstance(node, Expr) and not is_constant(node) and (value := source.lowering.lower(node)):
+            parts[column := Ref(id_, f"part{len(columns) + len(parts)}", certain_type(node))] = value
+            return column
+        return node if isinstance(node, Aggregate | WindowCall) else None
+
+    expr = rebuild(output, visit)
+    if not (parts and can_move(expr) and is_row_local(expr) and refs(expr) == parts.keys()):
+        return None
+    columns |= parts
+    return expr
 
 
 def _column(source: Input, output: Expr) -> Scalar | None:

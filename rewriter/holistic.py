@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from catalog.types import FLOAT8, INT8, Kind
 from rewriter.constants import constant_value
-from rewriter.forms import groups_exactly, sorts_exactly
+from rewriter.forms import sorts_exactly
 from rewriter.measures import whole_measure
 from rewriter.partials import OfGroup, PartialRows
 from rewriter.scalars import COUNT, Form, Inexact, Measure, Op, Scalar, Value, all_of, found, is_present, require
@@ -48,8 +48,8 @@ class WholeGroups:
     def _rewrite(self, aggregate: Aggregate) -> Expr:
         terms = (found(self.rows.source.lowering.test(aggregate.filter)),) if aggregate.filter else ()
         match aggregate:
-            case Aggregate(Call("count", (arg,)), distinct=True):
-                count = self._only(whole_measure(aggregate, self.rows.source) or self._count_distinct(arg, terms))
+            case Aggregate(Call("count"), distinct=True):
+                count = self._only(found(whole_measure(aggregate, self.rows.source)))
                 return Construct(Syntax.COALESCE, (count, Cast(_ZERO, INT8.name)))
             case Aggregate(Call("percentile_cont" | "percentile_disc" as name, (fraction,)), order_by=(key,)):
                 require("DESC" not in key.direction)
@@ -57,15 +57,6 @@ class WholeGroups:
             case Aggregate(Call(name, args), distinct=False) if name in STATISTICS:
                 return self._statistic(name, args, terms)
         raise Inexact
-
-    def _count_distinct(self, arg: Expr, terms: tuple[Scalar, ...]) -> Measure:
-        lowering = self.rows.source.lowering
-        if isinstance(arg, Construct) and arg.syntax is Syntax.ROW:
-            values = tuple(found(self.rows.source.lower(field)) for field in arg.args)
-            require(len(values) > 1 and all(groups_exactly(value.form) for value in values))
-            return Measure(Op.COUNT_DISTINCT, values, _filter(terms), COUNT)
-        present = found(lowering.condition(builtin_operator("=", builtin("num_nonnulls", arg), _ONE)))
-        return Measure(Op.COUNT_DISTINCT, (found(lowering.class_number(arg)),), all_of((*terms, present)), COUNT)
 
     def _percentiles(self, name: str, fractions: Expr, value: Scalar, terms: tuple[Scalar, ...]) -> Expr:
         if not (isinstance(fractions, Construct) and fractions.syntax is Syntax.ARRAY):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from catalog.types import Kind
@@ -31,7 +31,7 @@ from rewriter.scalars import (
     operands,
     terms_of,
 )
-from rewriter.tree import Expr, refs
+from rewriter.tree import Aggregate, Expr, refs
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,6 +43,9 @@ class Input:
     joins: tuple[Joined, ...] = ()
     nullable: bool = False  # An outer join in the finish may pad its side.
     origins: tuple[Origin, ...] = ()
+    unique: frozenset[Expr] = frozenset()  # Columns that no two of its table's rows agree in.
+    # A subselect's columns that only PostgreSQL can compute, from others that it was given for that.
+    deferred: Mapping[Expr, Expr] = field(default_factory=dict)
 
     def covers(self, expr: Expr) -> bool:
         columns = refs(expr)
@@ -60,6 +63,11 @@ class Input:
     def test(self, expr: Expr) -> Scalar | None:
         """For an aggregate's FILTER."""
         return self.lowering.test(expr) if self.covers(expr) else None
+
+    def without_idle_distinct(self, aggregate: Aggregate) -> Aggregate:
+        """Over its own rows alone."""
+        is_idle = aggregate.call.name == "count" and not self.joins and self.unique.issuperset(aggregate.call.args)
+        return replace(aggregate, distinct=False) if is_idle else aggregate
 
     def with_lowering(self, **changes: Any) -> Input:
         return replace(self, lowering=replace(self.lowering, **changes))

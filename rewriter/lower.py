@@ -4,6 +4,7 @@ Numbers carry a bound on their magnitude, known from the data. Arithmetic is low
 bounds rule out overflow, so whatever could raise is left for PostgreSQL to raise.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -88,6 +89,7 @@ _NEGATED = {
     Syntax.NOT_IN: Syntax.IN,
 }
 _ROUNDINGS = {"floor": Op.FLOOR, "round": Op.ROUND, "trunc": Op.TRUNCATE}
+_SIZED_NUMERIC = re.compile(rf"{re.escape(NUMERIC.name)}\((\d+)(?:, (\d+))?\)")
 _ZERO = Value(0, Form(INT2))
 _EXACT = Context(prec=250)
 _MAX_NESTED_CHOICES = 3
@@ -120,7 +122,7 @@ class Lowering:
         """Something that is true exactly where it is. Elsewhere it may be false for NULL."""
         if (exact := self.lower(expr)) or not self.domain:
             return exact if exact and exact.form.kind is Kind.BOOLEAN else None
-        whole = self.domain.test(expr, self._on_domain)
+        whole = self.domain.test(expr, self._on_domain, may_read=self.is_thorough)
         if whole and len(whole.subjects) == 1:
             return whole
         match expr:
@@ -210,6 +212,8 @@ class Lowering:
                 return self._nested()._case([Operator("=", (left, right))], [NULL, left])
             case Cast(arg, name) if name in BUILTIN_BY_NAME:
                 return self._explicit_cast(self._scalar(arg), BUILTIN_BY_NAME[name])
+            case Cast(arg, name) if sized := _SIZED_NUMERIC.fullmatch(name):
+                return self._sized(self._scalar(arg), int(sized[1]), int(sized[2] or 0))
             case Call() if self.answers.is_builtin(expr):
                 return self._call(expr)
         raise Inexact
@@ -231,6 +235,12 @@ class Lowering:
         require(type_.kind is Kind.INTEGER or type_ is NUMERIC)
         require(form.kind is not Kind.FLOAT or type_ is not NUMERIC)  # That cast keeps 15 digits.
         return self._cast(whole, Form(type_, bound=whole.form.bound))
+
+    def _sized(self, value: Scalar, precision: int, scale: int) -> Scalar:
+        require(value.form.kind in EXACT_NUMBERS)
+        result = decimals.rounded(Op.ROUND, value, self.capabilities, scale)
+        require(result.form.bound < 10**precision)
+        return result
 
     def _double(self, value: Scalar) -> Scalar:
         form = value.form

@@ -7,7 +7,7 @@
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rewriter.implication import implies
 from rewriter.inputs import Input
@@ -86,6 +86,9 @@ def _match(joins: Group, fact: Scan, roles: RoleMap, partial: Partial) -> Match 
     source = Input(
         cache.table, frozenset(scan.id for scan in scans), roles.lowering, flags, nullable=group is not joins
     )
+    if not any(census.repeated for census in cache.census):
+        keys = (column.name for column in fact.table.columns if fact.table.is_unique({column.name}))
+        source = replace(source, unique=frozenset(Ref(fact.id, name) for name in keys))
     source, group.conditions = source.filtered(conditions)
     if not all(implies(source.filter, term) for term in cache.filter):
         return Refusal(

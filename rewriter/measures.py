@@ -6,8 +6,9 @@ from catalog.types import FLOAT4, INT2, INT4, INT8, INTEGER_MAX, NUMERIC, Kind
 from rewriter import doubles
 from rewriter.forms import groups_exactly, shown_scale, sorts_exactly
 from rewriter.inputs import Input
+from rewriter.lower import Lowering
 from rewriter.scalars import COUNT, MAX_ROWS, SCALE, Capabilities, Form, Measure, Op, Scalar, all_of, is_present
-from rewriter.tree import Aggregate
+from rewriter.tree import Aggregate, Construct, Expr, Number, Syntax, builtin, builtin_operator
 
 EXTREMES = {"min": Op.MIN, "max": Op.MAX, "bool_and": Op.MIN, "every": Op.MIN, "bool_or": Op.MAX}
 ROW_COUNT = Measure(Op.COUNT, (), None, COUNT)
@@ -38,13 +39,14 @@ def whole_measure(aggregate: Aggregate, source: Input) -> Measure | None:
     name, lower = aggregate.call.name, source.lowering.lower
     condition = source.lowering.test(aggregate.filter) if aggregate.filter else None
     args = tuple(filter(None, map(lower, aggregate.call.args)))
-    if len(args) != len(aggregate.call.args) or len(args) > 1 or bool(condition) != bool(aggregate.filter):
+    if len(aggregate.call.args) > 1 or bool(condition) != bool(aggregate.filter):
+        return None
+    if name == "count" and aggregate.distinct:
+        return _count_distinct(aggregate.call.args[0], condition, source.lowering)
+    if len(args) != len(aggregate.call.args):
         return None
     if name == "count":
-        is_exact = not aggregate.distinct or groups_exactly(replace(args[0].form, shown_scale=None))
-        return (
-            Measure(Op.COUNT_DISTINCT if aggregate.distinct else Op.COUNT, args, condition, COUNT) if is_exact else None
-        )
+        return Measure(Op.COUNT, args, condition, COUNT)
     if name in EXTREMES:
         return extreme(EXTREMES[name], args[0], condition) if sorts_exactly(args[0].form) else None
     if name != "sum" or aggregate.distinct or args[0].form.kind not in (Kind.INTEGER, Kind.NUMERIC, Kind.FLOAT):
@@ -53,3 +55,16 @@ def whole_measure(aggregate: Aggregate, source: Input) -> Measure | None:
     if oid in (INT2.oid, INT4.oid):
         return replace(measure, form=Form(INT8, bound=min(measure.form.bound, INTEGER_MAX[INT8.oid])))
     return None if oid == FLOAT4.oid else measure
+
+
+def _count_distinct(arg: Expr, condition: Scalar | None, lowering: Lowering) -> Measure | None:
+    is_row = isinstance(arg, Construct) and arg.syntax is Syntax.ROW and len(arg.args) > 1
+    fields = arg.args if isinstance(arg, Construct) and is_row else (arg,)
+    values = tuple(filter(None, map(lowering.lower, fields)))
+    if len(values) == len(fields) and all(groups_exactly(replace(each.form, shown_scale=None)) for each in values):
+        return Measure(Op.COUNT_DISTINCT, values, condition, COUNT)
+    number = lowering.class_number(arg)
+    present = lowering.condition(builtin_operator("=", builtin("num_nonnulls", arg), Number("1")))
+    if not (number and present):
+        return None
+    return Measure(Op.COUNT_DISTINCT, (number,), all_of((present, condition) if condition else (present,)), COUNT)

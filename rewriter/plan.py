@@ -22,16 +22,23 @@ from rewriter.scalars import Capabilities, EngineQuery, Inexact, Lookup, Questio
 from rewriter.split import FEW_ROWS, Split, splits
 from rewriter.tree import (
     Derived,
+    Expr,
     Node,
     Partial,
     Ref,
     Scan,
     Select,
     Series,
+    Tail,
     free_relations,
+    has_grouping_sets,
+    has_windows,
+    meant,
+    position,
     rebuild,
     rebuild_below,
     refs,
+    substitute,
     walk,
 )
 from rewriter.wide_table import WideTable
@@ -67,7 +74,7 @@ class Reduction:
 class Plan:
     reductions: tuple[Reduction, ...]
     finish: str  # Takes the client's parameters, then each column of each reduction as an array.
-    joined_back: tuple[Scan, ...]  # What the finish reads from PostgreSQL's own tables.
+    joined_back: tuple[Scan, ...]  # What the finish, or else one lookup, reads from PostgreSQL's own tables.
     caches: tuple[WideTable, ...]  # By name.
     is_sealed: bool  # Its engine queries tell of rows that the session may not read.
 
@@ -75,13 +82,18 @@ class Plan:
 def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities) -> Plan:
     if any(map(depends_on_row_order, walk(bound.query))):
         raise order_dependent()
-    planner = _Planner(caches, answers, capabilities)
-    try:
-        finish = rebuild(bound.query, planner.rewrite_block)
-    except _TooManyAttempts:
-        raise unsupported("Reading cached tables this many times") from None
-    nodes = list(walk(finish))
-    reductions = {node.id: planner.reductions[node.id] for node in nodes if isinstance(node, Partial)}
+    for asks_tables in (True, False):
+        planner = _Planner(caches, answers, capabilities, asks_tables=asks_tables)
+        try:
+            finish = rebuild(bound.query, planner.rewrite_block)
+        except _TooManyAttempts:
+            raise unsupported("Reading cached tables this many times") from None
+        nodes = list(walk(finish))
+        reductions = {node.id: planner.reductions[node.id] for node in nodes if isinstance(node, Partial)}
+        statements = [finish, *(question.expr for each in reductions.values() for question in each.lookups)]
+        live = list(filter(None, map(_scans, statements)))
+        if len(live) <= 1:  # Each statement has a snapshot of its own.
+            break
     read = {table for reduction in reductions.values() for table in reduction.query.tables}
     if not any(cache.table in read for cache in caches):
         raise min(planner.refusals, key=lambda refusal: refusal.reason is Reason.FACT_MISSING)
@@ -92,10 +104,14 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
     return Plan(
         tuple(reductions.values()),
         render(finish, types, len(answers.parameter_types), bound.names),
-        tuple(dict.fromkeys(node for node in nodes if isinstance(node, Scan))),
+        tuple(dict.fromkeys(scan for scans in live for scan in scans)),
         tuple(sorted(used, key=lambda cache: cache.name)),
         any(isinstance(node, Derived) and node.sealed for node in walk(bound.query)),
     )
+
+
+def _scans(node: Node) -> list[Scan]:
+    return [each for each in walk(node) if isinstance(each, Scan)]
 
 
 def lookups_of(query: EngineQuery) -> tuple[Question, ...]:
@@ -105,7 +121,10 @@ def lookups_of(query: EngineQuery) -> tuple[Question, ...]:
 
 
 class _Planner:
-    def __init__(self, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities) -> None:
+    def __init__(
+        self, caches: Sequence[WideTable], answers: Answers, capabilities: Capabilities, *, asks_tables: bool
+    ) -> None:
+        self._asks_tables = asks_tables
         self._caches, self._answers, self._capabilities = caches, answers, capabilities
         self._mirrors = [mirror for cache in caches for mirror in cache.dimensions]
         self._sizes = {table.table: table.rows for table in (*caches, *self._mirrors)}
@@ -164,8 +183,8 @@ class _Planner:
 
     def _as_one(self, select: Select) -> Select:
         self._matches = []
-        select = decorrelated(select, self._reads_facts, self._ids)
-        source, rest = self._fusion(sealed=False).joined(select)
+        select = decorrelated(_windows_below(select, next(self._ids)), self._reads_facts, self._ids)
+        select, source, rest = self._fusion(sealed=False).joined(select)
         require(source.query(grouped=False).nested)
         id_, own = next(self._ids), self._matches
         above = rebuild_below(replace(select, source=None, where=tuple(rest)), self.rewrite_block)
@@ -197,8 +216,9 @@ class _Planner:
             self._matches.append(match)
             joins, first = match.joins.copy(), None
             sizes = {scan.id: scan.table.rows for scan in match.scans}
-            domain = None if sealed else Domain(match.cache.table, match.source.lowering.known, sizes)
+            domain = None if sealed else Domain(match.cache.table, match.source.lowering.known, sizes, self._can_ask)
             inputs[match.partial.id] = match.source.with_lowering(domain=domain, is_thorough=is_thorough)
+        deferred: dict[Expr, Expr] = {}
         for group in joins.groups():
             for at, item in enumerate(group.inner):
                 if isinstance(item, Derived) and takes(item):
@@ -208,11 +228,15 @@ class _Planner:
                         require(not item.shared or is_repeatable(source.query(grouped=False)))
                     except Inexact:
                         raise sealed_view() if item.sealed else Inexact from None
+                    if group is joins and not (item.sealed or has_grouping_sets(select)):  # Nothing blanks its columns.
+                        deferred |= source.deferred
                     item = group.inner[at] = Partial(next(self._ids))
                     inputs[item.id] = replace(source, nullable=group is not joins)
                 if isinstance(item, Partial):
                     inputs[item.id], group.conditions = inputs[item.id].filtered(group.conditions)
-        return Covered(joins, inputs)
+        for group in joins.groups():
+            group.conditions = [substitute(condition, deferred) for condition in group.conditions]
+        return Covered(joins, inputs, deferred)
 
     def _outcomes(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> list[Match | Refusal]:
         outcomes = matches(joins, refs(select), caches, self._answers, self._capabilities, self._ids)
@@ -260,7 +284,7 @@ class _Planner:
         return rebuild(made.finish, renamed)
 
     def _work(self, query: EngineQuery) -> float:
-        work = _LOOKUP_VALUE_COST * sum(question.size for question in lookups_of(query))
+        work = sum(_LOOKUP_VALUE_COST * each.size + self._cost(each.expr) for each in lookups_of(query))
         for each in query.queries():
             classes = {
                 part.question for part in each.scalars() if isinstance(part, Lookup) and not part.question.is_test
@@ -269,7 +293,7 @@ class _Planner:
             work += per_row * rows_in(each.table, self._sizes)
         return work
 
-    def _cost(self, select: Select) -> float:
+    def _cost(self, select: Node) -> float:
         return sum(
             self._costs[node.id] if isinstance(node, Partial) else _LIVE_TABLE_COST + _LIVE_ROW_COST * node.table.rows
             for node in {node for node in walk(select) if isinstance(node, Partial | Scan)}
@@ -279,8 +303,24 @@ class _Planner:
         queries = (self.reductions[node.id].query for node in walk(select) if isinstance(node, Partial))
         return sum(rows_out(query, self._sizes) for query in queries)
 
+    def _can_ask(self, scan: Scan) -> bool:
+        """Whether a lookup may read this table."""
+        return self._asks_tables and scan.table not in self._facts
+
     def _reads_facts(self, select: Select) -> bool:
         return any(isinstance(node, Scan) and node.table in self._facts for node in walk(select))
+
+
+def _windows_below(select: Select, id_: int) -> Select:
+    """A page of rows with windows, as a page of a subselect's. Only there does the engine compute them."""
+    tail, outputs = select.tail, select.outputs
+    if not (has_windows(select) and tail.limit and tail.order_by) or select.distinct is not None:
+        return select
+    listed = (*outputs, *(meant(key.expr, select) for key in tail.order_by))
+    columns = [Ref(id_, position(listed.index(each) + 1)) for each in listed]
+    order_by = tuple(replace(key, expr=each) for key, each in zip(tail.order_by, columns[len(outputs) :], strict=True))
+    below = Derived(id_, replace(select, outputs=listed, tail=Tail()), len(listed))
+    return Select(tuple(columns[: len(outputs)]), below, tail=replace(tail, order_by=order_by))
 
 
 def _check_lateral(joins: Group) -> None:

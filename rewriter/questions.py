@@ -7,7 +7,24 @@ from dataclasses import dataclass
 from rewriter.estimates import distinct
 from rewriter.needs import is_row_local
 from rewriter.scalars import BOOLEAN, COUNT, EngineQuery, Lookup, Question, Scalar, Stored, core, operands, parts
-from rewriter.tree import Expr, Node, Ref, position, rebuild, refs, substitute
+from rewriter.tree import (
+    Construct,
+    Expr,
+    Leaf,
+    Node,
+    Quantified,
+    Ref,
+    Scan,
+    Select,
+    Subquery,
+    Syntax,
+    free_relations,
+    position,
+    rebuild,
+    refs,
+    substitute,
+    walk,
+)
 
 MAX_LOOKUP_VALUES = 6_000
 
@@ -21,9 +38,11 @@ class Domain:
     table: str
     known: Lower  # Its columns.
     rows: Mapping[int, float]  # Of each relation that it stands for.
+    can_read: Callable[[Scan], bool]  # In a test's subquery.
 
-    def test(self, expr: Expr, lower: Lower) -> Lookup | None:
-        asked = self._question(expr, lower, is_test=True)
+    def test(self, expr: Expr, lower: Lower, *, may_read: bool) -> Lookup | None:
+        is_apt = is_row_local(expr) or (may_read and self._is_semi_join(expr))
+        asked = self._question(expr, lower, is_test=True) if is_apt else None
         return asked and Lookup(*asked, BOOLEAN)
 
     def number(self, expr: Expr, lower: Lower) -> Lookup | None:
@@ -39,7 +58,8 @@ class Domain:
         return {part: Lookup(*asked, value.form, place(value)) for part, value in operands_of(expr, lower).items()}
 
     def _question(self, expr: Expr, lower: Lower, *, is_test: bool) -> tuple[tuple[Scalar, ...], Question] | None:
-        if not (refs(expr) and all(map(self.known, refs(expr))) and is_row_local(expr)):
+        own = [column for column in refs(expr) if column.relation in free_relations(expr)]
+        if not (own and all(map(self.known, own)) and (is_test or is_row_local(expr))):
             return None
         lowered = operands_of(expr, lower)
         values = tuple(dict.fromkeys(lowered.values()))
@@ -54,6 +74,17 @@ class Domain:
         columns = {part: Ref(0, position(values.index(value) + 2)) for part, value in lowered.items()}
         domain = EngineQuery(self.table, tuple(dict.fromkeys((*values, *subjects))))
         return subjects, Question(substitute(expr, columns), values, domain, is_test, size)
+
+    def _is_semi_join(self, expr: Expr) -> bool:
+        match expr:
+            case Construct(Syntax.NOT, (negated,)):
+                return self._is_semi_join(negated)
+            case Subquery("EXISTS", Select() as inner) | Quantified("=", "ANY", Ref(), Select() as inner):
+                relations = (node for node in walk(inner) if isinstance(node, Leaf))
+                return not inner.tail.limit and all(
+                    isinstance(each, Scan) and self.can_read(each) for each in relations
+                )
+        return False
 
     def _size(self, lowered: Mapping[Expr, Scalar]) -> float:
         """The columns of one relation have no more combinations than it has rows."""

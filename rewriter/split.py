@@ -37,6 +37,7 @@ from rewriter.tree import (
     N,
     Node,
     Number,
+    Partial,
     Query,
     Ref,
     Scan,
@@ -91,7 +92,7 @@ def splits(select: Select, joins: Group, inputs: Mapping[int, Input]) -> list[Sp
 
     attempt(_Rows.FOLDED, inputs)
     if not ways or sum(map(groups, ways[0].queries.values())) > FEW_ROWS:
-        inputs = {id_: source.with_lowering(is_thorough=True) for id_, source in inputs.items()}
+        joins, inputs = _thorough(joins, inputs)
         attempt(_Rows.FOLDED, inputs)
         narrows = select.having or select.tail.limit or select.distinct
         if aggregating and (not ways or narrows or any(map(is_holistic, aggregates(select)))):
@@ -102,6 +103,14 @@ def splits(select: Select, joins: Group, inputs: Mapping[int, Input]) -> list[Sp
     if ways and is_alone and any(map(tests_in, ways[0].queries.values())):
         attempt(_Rows.SPREAD, inputs)
     return ways or [_Splitter(select, joins, inputs, _Rows.AS_THEY_ARE).split()]
+
+
+def _thorough(joins: Group, inputs: Mapping[int, Input]) -> tuple[Group, Mapping[int, Input]]:
+    joins, sources = joins.copy(), {id_: source.with_lowering(is_thorough=True) for id_, source in inputs.items()}
+    for item in joins.inner:
+        if isinstance(item, Partial) and item.id in sources:
+            sources[item.id], joins.conditions = sources[item.id].filtered(joins.conditions)
+    return joins, sources
 
 
 def needed_by(keys: Iterable[Expr], wanted: Iterable[Aggregate], source: Input) -> EngineQuery:
@@ -180,7 +189,11 @@ class _Splitter:
         if isinstance(node, Expr) and node in self._keys:
             return self.per_row(node)
         if isinstance(node, Aggregate):
-            return self.per_row(node) if self._rows is _Rows.AS_THEY_ARE else self.reaggregation.rewrite(node)
+            if self._rows is _Rows.AS_THEY_ARE:
+                return self.per_row(node)
+            return self.reaggregation.rewrite(
+                self.partials[0].source.without_idle_distinct(node) if self._is_alone else node
+            )
         if isinstance(node, Query):  # Its aggregates are its own.
             return rebuild(node, self._as_grouped_column)
         return self._as_grouped_column(node)
@@ -273,7 +286,7 @@ def group_values(select: Select, source: Input) -> dict[Expr, Output]:
             values[key] = value
     for aggregate in aggregates(select):
         for part in parts_of_mean(aggregate) if aggregate.call.name == "avg" else [aggregate]:
-            if measure := whole_measure(part, source):
+            if measure := whole_measure(source.without_idle_distinct(part), source):
                 values[part] = measure
     return values
 

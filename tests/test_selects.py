@@ -56,6 +56,10 @@ ANSWERED = [
     "SELECT json_agg(t) FROM (SELECT day, count(*) AS t2, 'x' AS \"a b\" FROM sale GROUP BY 1 ORDER BY 1 DESC) t",
     "SELECT name, mode() WITHIN GROUP (ORDER BY amount / 7 DESC) FILTER (WHERE day > '2024-01-09'), "
     "mode() WITHIN GROUP (ORDER BY day) FROM city LEFT JOIN sale ON amount < city.city_id * 9 - 9 GROUP BY ROLLUP (1)",
+    "WITH p AS (SELECT 5 AS n, 'x' AS t, DATE '2024-01-09' AS d) SELECT t, n, count(*), (SELECT n FROM p) "
+    "FROM p JOIN sale ON amount > n WHERE day > d GROUP BY t, n ORDER BY n",
+    "SELECT name, count(n) FROM city c LEFT JOIN (sale CROSS JOIN (SELECT 1 AS n) p) ON amount = -c.city_id GROUP BY 1",
+    "SELECT count(DISTINCT sale_id), count(DISTINCT city.city_id) FROM sale JOIN city ON amount < city.city_id",
     "SELECT json_agg(t) FROM (SELECT day AS t FROM sale GROUP BY 1 ORDER BY 1) t",
     "WITH s AS (SELECT day AS t, NULL::int AS u FROM sale WHERE amount = 1) SELECT row_to_json(s) FROM s",
     "SELECT to_json(s) FROM (SELECT max(amount) FROM sale WHERE amount < 0) s",

@@ -212,7 +212,7 @@ CASES = {
             Statement(
                 f"SELECT count(*), sum(n), sum(bare) FROM (SELECT DISTINCT ON {keys} * FROM many ORDER BY {order}) t"
             )
-            for keys, order in (("(word)", "word, gappy NULLS FIRST, n"), ("(bare, few)", "few, bare, at DESC"))
+            for keys, order in (("(word, k)", "word, k, gappy NULLS FIRST, n"), ("(bare, few)", "few, bare, at DESC"))
         ),
         Statement(
             "SELECT count(*), sum(k) FROM many a WHERE "
@@ -227,6 +227,11 @@ CASES = {
     Op.FIRST_VALUE: _windowed(*(f"first_value(bare) OVER (PARTITION BY tag ORDER BY n {each})" for each in _FRAMES)),
     Op.LAST_VALUE: _windowed(*(f"last_value(tag) OVER (PARTITION BY few ORDER BY n {each})" for each in _FRAMES)),
     Window: [
+        ordered("SELECT n, upper(word), count(*) OVER () FROM many WHERE few > 1 ORDER BY gappy, n LIMIT 5"),
+        Statement("""
+            SELECT shout, count(*), max(label) FROM (
+                SELECT upper(tag) AS shout, upper(tag) || count(*) AS label, rank() OVER (ORDER BY sum(bare)) AS place
+                FROM many GROUP BY 1, k) t WHERE place > 9 AND shout <> 'B' GROUP BY 1"""),
         *_windowed(*(f"{f} OVER (PARTITION BY tag ORDER BY day)" for f in ("sum(bare)", "count(gappy)", "min(at)"))),
         *_windowed(*(f"sum(gappy) FILTER (WHERE few > 1) OVER (ORDER BY n {each})" for each in _FRAMES)),
         *_windowed("max(bare) OVER (PARTITION BY k)", "avg(fixed) OVER (PARTITION BY owner)", "count(*) OVER ()"),
@@ -239,11 +244,11 @@ CASES = {
         Statement(f"SELECT {outputs} FROM many {where} GROUP BY {keys}")
         for where in ("", "WHERE n + n = 1")
         for outputs, keys in (
-            ("few, count(DISTINCT n), string_agg(DISTINCT tag, ',' ORDER BY tag), sum(length(tag))", "1"),
-            ("few, tag, grouping(tag, few), count(DISTINCT n), count(*), sum(bare)", "CUBE (few, tag)"),
+            ("few, count(DISTINCT -n), string_agg(DISTINCT tag, ',' ORDER BY tag), sum(length(tag))", "1"),
+            ("few, tag, grouping(tag, few), count(DISTINCT -n), count(*), sum(bare)", "CUBE (few, tag)"),
             ("upper(tag), percentile_disc(0.3) WITHIN GROUP (ORDER BY n), count(DISTINCT k)", "ROLLUP (1)"),
-            ("few, count(DISTINCT n), mode() WITHIN GROUP (ORDER BY k / 300 DESC)", "ROLLUP (1)"),
-            ("few, mode() WITHIN GROUP (ORDER BY tag) FILTER (WHERE k < 3), count(DISTINCT n)", "1"),
+            ("few, count(DISTINCT -n), mode() WITHIN GROUP (ORDER BY k / 300 DESC)", "ROLLUP (1)"),
+            ("few, mode() WITHIN GROUP (ORDER BY tag) FILTER (WHERE k < 3), count(DISTINCT -n)", "1"),
         )
     ],
     SET_OPERATION: [
@@ -252,7 +257,15 @@ CASES = {
         for right in ("tag, gappy FROM many WHERE few = 1", "word, whole FROM edge")
     ],
     INNER_TEST: [
-        Statement("SELECT few, count(DISTINCT n) FILTER (WHERE upper(tag) = 'A' OR k < 9) FROM many GROUP BY 1"),
+        Statement(
+            "SELECT few, count(DISTINCT k) FILTER (WHERE tag > 'a') FROM many "
+            "WHERE NOT EXISTS (SELECT FROM apart WHERE x = many.gappy) GROUP BY 1"
+        ),
+        Statement(
+            "SELECT few, count(DISTINCT k) FILTER (WHERE gappy NOT IN (SELECT x FROM apart WHERE x > 0)) "
+            "FROM many GROUP BY 1"
+        ),
+        Statement("SELECT few, count(DISTINCT -n) FILTER (WHERE upper(tag) = 'A' OR k < 9) FROM many GROUP BY 1"),
         Statement("SELECT sum(CASE WHEN NOT (tag > 'a' AND k > 99) THEN n WHEN tag || few ~ '1' THEN 1 END) FROM many"),
     ],
     SPREAD: [
@@ -283,7 +296,16 @@ CASES = {
     ],
     Op.ROUND: [
         edge(*(f"round({x}, {n})" for x in ("fixed", "bare", "long") for n in (-2, 0, 1, 4)), "round(bare)"),
-        edge("fixed::int", "bare::int8", "round(bare * fixed, 3) + 1", "round(-bare, 1)", "round(fixed)"),
+        edge(
+            "fixed::int",
+            "bare::numeric(6, 1)",
+            "small::numeric(7, 2)",
+            "fixed::numeric(9)",
+            "bare::int8",
+            "round(bare * fixed, 3) + 1",
+            "round(-bare, 1)",
+            "round(fixed)",
+        ),
     ],
     Op.TRUNCATE: [edge(*(f"trunc({x}, {n})" for x in ("fixed", "bare", "long") for n in (-1, 1, 7)), "trunc(bare)")],
     Op.FLOOR: [
@@ -291,7 +313,7 @@ CASES = {
         edge("floor(double)", "floor((double - 0.25) / 7.5) * 7.5 + 0.25", "floor(double / 3)"),
     ],
     Op.ADD_MONTHS: [
-        Statement(f"SELECT count(DISTINCT n), sum(({each})::date - day), max({each}) FROM many GROUP BY n % 7")
+        Statement(f"SELECT count(DISTINCT -n), sum(({each})::date - day), max({each}) FROM many GROUP BY n % 7")
         for each in (
             "day + INTERVAL '1 month'",
             "at - INTERVAL '3 years 11 months 2 days 1 us'",
@@ -305,6 +327,7 @@ CASES = {
             "count(DISTINCT gappy) FILTER (WHERE few > 3)",
             "count(DISTINCT floor(fixed / 10))",
             "count(DISTINCT (gappy, tag))",
+            "count(DISTINCT n) FILTER (WHERE few > 1)",
             "count(DISTINCT nullif(upper(tag), 'B'))",
         ],
         "many",

@@ -98,6 +98,7 @@ SETUP = (
     _clock("old", 1969, 1972),
     _MANY,
     _LOTS,
+    "CREATE TABLE apart AS SELECT nullif(x * 3, 0) AS x FROM generate_series(-99, 99) x",  # In no cache.
     *(f"ALTER TABLE {table} ADD touched int NOT NULL DEFAULT 0" for table in CACHED),
     "ANALYZE",
 )
