@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from decimal import Decimal
+from fractions import Fraction
 
 from catalog.tables import quote_identifier
 from catalog.types import FLOAT4, INT2, INT4, INT8, TIMES, Kind
+from rewriter.estimates import groups
 from rewriter.moments import POSTGRES_EPOCH, UNIX_EPOCH, Steps, days_into, integer, steps_of, unit_of
 from rewriter.render import quote_literal
 from rewriter.scalars import (
@@ -40,6 +42,7 @@ Relations = Mapping[str, str]  # What to read in place of some tables.
 
 _EPOCH = datetime(2000, 1, 1)
 _MOST_LISTED, _MOST_LISTED_CODES = 32, 4
+_CACHED_PAIRS, _MOST_BITS, _SMALL = 50_000, 1 << 26, 30_000
 _PAST_HALF = 0.5 + 1e-13  # By less than half a place in any group.
 _DAY_ZERO = "DATE '0001-01-01'"
 NARROW_DIGITS = 18  # Up to here a DECIMAL is a 64-bit integer, and several times faster.
@@ -190,12 +193,14 @@ def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_
         order = ", ".join(f"{scalar_sql(key)} {way}" for key, way in zip(top.keys, top.directions, strict=True))
         ties = f" QUALIFY rank() OVER ({_partition_by(top.partition)}ORDER BY {order}) <= {top.count}"
         rest += ties if top.with_ties else f" ORDER BY {order} LIMIT {top.count}"
+    values = [_by_bitmap(each, query) or _output(each) for each in query.outputs]
     if not any(measure.op in PERCENTILES for measure in query.measures):
-        return list(map(_output, query.outputs)), rest.rstrip()
+        return values, rest.rstrip()
     # Each list is sorted once, however many values are picked from it.
-    inner = list(dict.fromkeys(map(_output, query.outputs)))
+    inner = list(dict.fromkeys(values))
     listed = ", ".join(f"{sql} AS o{number}" for number, sql in enumerate(inner))
-    return [_picked(each, f"o{inner.index(_output(each))}") for each in query.outputs], f"FROM (SELECT {listed} {rest})"
+    picked = [_picked(each, f"o{inner.index(sql)}") for each, sql in zip(query.outputs, values, strict=True)]
+    return picked, f"FROM (SELECT {listed} {rest})"
 
 
 def _grouping_sql(key: Scalar) -> str:
@@ -228,6 +233,17 @@ def _output(output: Output) -> str:
     if output.op is Op.SUM and output.form.has_minus_zero:  # DuckDB starts a sum from zero.
         return f"CASE WHEN {call} = 0 AND {_call(output, 'bool_and(signbit({}))')} THEN '-0'::DOUBLE ELSE {call} END"
     return f"coalesce({call}, 0)" if output.op is Op.TOTAL else call
+
+
+def _by_bitmap(output: Output, query: EngineQuery) -> str | None:
+    """A distinct count of small integers, where a hash table of them and the keys would outgrow the CPU's cache."""
+    match output:
+        case Measure(Op.COUNT_DISTINCT, (Stored(_, form) as column,)) if form.kind is Kind.INTEGER:
+            count = groups(query)
+            if count * column.distinct > _CACHED_PAIRS and count * form.bound < _MOST_BITS and form.bound < _SMALL:
+                ends = ", ".join(f"'{end}'::{type_sql(form)}" for end in (-form.bound, form.bound))
+                return f"coalesce(bit_count({_call(output, f'bitstring_agg({{}}, {ends})')}), 0)"
+    return None
 
 
 def _call(measure: Measure, template: str | None = None, over: str = "") -> str:
@@ -269,12 +285,13 @@ def _sorted_values(percentile: Measure) -> str:
 
 
 def _selected(percentile: Measure) -> tuple[float, ...]:
-    """DuckDB's place is n - floor(n - f * n). From a half on, that subtraction is exact."""
+    """PostgreSQL's f * n may round to just past a whole number, and DuckDB's does not. These fractions' never does."""
     match percentile.args[1]:
         case Value(0.5):
             return 0.5, _PAST_HALF
-        case Value(float() as fraction) if percentile.op is Op.PERCENTILE and (fraction > 0.5 or fraction == 0.25):
-            return (fraction,)
+        case Value(float() as fraction) if percentile.op is Op.PERCENTILE and fraction > 0.5:
+            meant = Fraction(round(fraction * 100), 100)
+            return (fraction,) if abs(Fraction(fraction) - meant) * 2**54 < meant else ()
     return ()
 
 
@@ -297,6 +314,9 @@ def _operation(operation: Operation) -> str:
     on_codes = op is Op.IS_NULL or (op in (Op.EQUAL, Op.NOT_EQUAL, Op.IS_DISTINCT) and _are_coded_alike(operation.args))
     args = list(map(key_sql if on_codes else scalar_sql, operation.args))
     match op:
+        case Op.ADD | Op.SUBTRACT if form.kind is Kind.NUMERIC and form.digits < NARROW_DIGITS:
+            # DuckDB adds a digit to the type, and past 18 would go on in 128 bits.
+            args = [f"{arg}::DECIMAL({NARROW_DIGITS - 1}, {form.scale})" for arg in args]
         case Op.ROUND | Op.TRUNCATE | Op.FLOOR:
             return f"{_ROUNDINGS[op]}({', '.join(args)})::{type_sql(form)}"
         case Op.QUOTIENT:

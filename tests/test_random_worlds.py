@@ -26,7 +26,7 @@ MIN_WORLDS_FOR_SHARE = 40
 # Plans that some queries must reach, by what they leave in EXPLAIN CACHE.
 PLANS = {
     "roll-up": r"^roll-up ",
-    "whole groups": r"^engine .*(count\(DISTINCT |list_sort\()",
+    "whole groups": r"^engine .*(count\(DISTINCT |list_sort\(|quantile_disc\(|bitstring_agg\()",
     "first rows": r"^engine .* (LIMIT|QUALIFY) ",
     "join in the engine": r"^engine .* (INNER|LEFT|SEMI|ANTI) JOIN ",
 }

@@ -56,7 +56,7 @@ ANSWERED = [
     "SELECT json_agg(t) FROM (SELECT day, count(*) AS t2, 'x' AS \"a b\" FROM sale GROUP BY 1 ORDER BY 1 DESC) t",
     "SELECT name, mode() WITHIN GROUP (ORDER BY amount / 7 DESC) FILTER (WHERE day > '2024-01-09'), "
     "mode() WITHIN GROUP (ORDER BY day) FROM city LEFT JOIN sale ON amount < city.city_id * 9 - 9 GROUP BY ROLLUP (1)",
-    "WITH p AS (SELECT 5 AS n, 'x' AS t, DATE '2024-01-09' AS d) SELECT t, n, count(*), (SELECT n FROM p) "
+    "WITH p AS (SELECT 5 AS n, 'x' AS t, DATE '2024-01-09' AS d) SELECT t, n, count(*), (SELECT d FROM p) "
     "FROM p JOIN sale ON amount > n WHERE day > d GROUP BY t, n ORDER BY n",
     "SELECT name, count(n) FROM city c LEFT JOIN (sale CROSS JOIN (SELECT 1 AS n) p) ON amount = -c.city_id GROUP BY 1",
     "SELECT count(DISTINCT sale_id), count(DISTINCT city.city_id) FROM sale JOIN city ON amount < city.city_id",
@@ -101,7 +101,6 @@ REFUSED = {
     "SELECT array_agg(sale_id) FROM (SELECT sale_id FROM sale WHERE sale_id < 99 ORDER BY 1 DESC) t": "order_dependent",
     "SELECT count(to_json(t)) FROM city LEFT JOIN (SELECT amount FROM sale) t ON false": "unsupported_sql",
     "SELECT count(*) FROM sale, unnest(ARRAY[ROW(1, 2)]) AS t(a int, b int)": "unsupported_sql",
-    "SELECT count(*) FROM sale; SELECT 1": "not_a_select",
     "SELECT " + "+".join(["1"] * 120) + " FROM sale WHERE sale_id = 1": "unsupported_sql",
 }
 

@@ -54,7 +54,7 @@ _FRAMES = (
     "ROWS BETWEEN 1 FOLLOWING AND 3 FOLLOWING",
     "RANGE BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING",
 )
-_FRACTIONS = ("0", "0.07", "0.1", "0.25", "0.29", "0.5", "0.57", "0.9", "0.999", "1")
+_FRACTIONS = ("0", "0.07", "0.1", "0.25", "0.29", "0.5", "0.55", "0.57", "0.9", "0.95", "0.999", "1")
 
 
 def edge(*expressions):
@@ -212,7 +212,10 @@ CASES = {
             Statement(
                 f"SELECT count(*), sum(n), sum(bare) FROM (SELECT DISTINCT ON {keys} * FROM many ORDER BY {order}) t"
             )
-            for keys, order in (("(word, k)", "word, k, gappy NULLS FIRST, n"), ("(bare, few)", "few, bare, at DESC"))
+            for keys, order in (
+                ("(word, k)", "word, k, gappy NULLS FIRST, n"),
+                ("(bare, few)", "few, bare, at DESC, n"),
+            )
         ),
         Statement(
             "SELECT count(*), sum(k) FROM many a WHERE "
@@ -222,7 +225,7 @@ CASES = {
     Op.RANK: _windowed("rank() OVER (PARTITION BY few ORDER BY fixed)", "rank() OVER (ORDER BY bare DESC NULLS LAST)"),
     Op.DENSE_RANK: _windowed("dense_rank() OVER (PARTITION BY tag ORDER BY day DESC)"),
     Op.NTILE: _windowed("ntile(7) OVER (ORDER BY gappy, n)", "ntile(5) OVER (PARTITION BY k ORDER BY n)"),
-    Op.LAG: _windowed(*(f"lag({x}) OVER (PARTITION BY few ORDER BY at)" for x in ("bare", "tag", "day, 3", "k, 0"))),
+    Op.LAG: _windowed(*(f"lag({x}) OVER (PARTITION BY few ORDER BY at, n)" for x in ("bare", "tag", "day, 3", "k, 0"))),
     Op.LEAD: _windowed(*(f"lead({x}) OVER (ORDER BY gappy, n)" for x in ("bare, 2", "word", "at"))),
     Op.FIRST_VALUE: _windowed(*(f"first_value(bare) OVER (PARTITION BY tag ORDER BY n {each})" for each in _FRAMES)),
     Op.LAST_VALUE: _windowed(*(f"last_value(tag) OVER (PARTITION BY few ORDER BY n {each})" for each in _FRAMES)),

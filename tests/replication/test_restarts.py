@@ -122,3 +122,20 @@ def test_a_dropped_publication_is_made_again(request, fixture):
         db.recovers()
         assert db.published() == {"sale", "city"}
         db.follows(WRITES)
+
+
+def test_a_parquet_file_does_not_come_back_with_other_columns_after_a_warm_restart(durable_sales):
+    db = durable_sales
+    db.direct.must("CREATE TABLE fee (id int PRIMARY KEY, fee numeric); INSERT INTO fee VALUES (1, 1)")
+    db.proxied.must("CREATE CACHE p USING parquet AS SELECT id, sum(fee) FROM fee GROUP BY 1")
+
+    def is_refused():
+        return any("Cannot keep" in (row[-1] or "") for row in db.proxied.must("SHOW CACHES").text)
+
+    db.direct.must("UPDATE fee SET fee = 'NaN'")
+    wait_until(is_refused)
+    with db.proxy_down():
+        pass
+    wait_until(is_refused)
+    assert db.builds("p") == 1
+    assert not (db.data_dir / "parquet" / "p" / "data.parquet").exists()

@@ -334,3 +334,93 @@ select chain_id, store_no, string_agg(distinct action, ',' order by action) as a
 -- expect: cache
 -- ordered: yes
 select date_trunc('month', a.day) as month, count(distinct a.user_id) filter (where u.profile->>'plan' = 'pro') as pro, count(distinct a.user_id) filter (where u.email ilike '%.org') as org, sum(case when u.tier >= 'gold' then a.amount else 0 end) as premium from activity_log a join "user" u using (user_id) group by 1 order by 1;
+
+-- case: analyst_text_month_cohorts
+-- expect: cache
+-- ordered: yes
+with orders as (select user_id, to_char(day, 'YYYY-MM') as month, amount, row_number() over (partition by user_id order by occurred_at, activity_id) as n from activity_log where action = 'purchase') select month, count(*) filter (where n = 1) as first_orders, sum(amount) filter (where n > 1) as repeat_revenue from orders group by 1 order by 1;
+
+-- case: analyst_active_months_per_user
+-- expect: cache
+-- ordered: yes
+select months, count(*) as users from (select user_id, count(distinct to_char(day, 'YYYY-MM')) as months from activity_log where action = 'refund' group by 1) t group by 1 order by 1;
+
+-- case: analyst_monthly_spend_bands
+-- expect: cache
+-- ordered: yes
+with m as (select user_id, to_char(day, 'YYYY-MM') as month, sum(amount) as spend from activity_log where action = 'purchase' group by 1, 2) select month, case when spend >= 5000 then 'high' when spend >= 1000 then 'mid' else 'low' end as band, count(*) from m group by 1, 2 order by 1, 2;
+
+-- case: analyst_top_customers_per_tier
+-- expect: cache
+-- ordered: yes
+select * from (select u.tier, u.user_name, a.user_id, sum(a.amount) as spend, dense_rank() over (partition by u.tier order by sum(a.amount) desc) as place from activity_log a join "user" u using (user_id) where a.action = 'purchase' group by 1, 2, 3) t where place <= 5 order by 1, 5, 3;
+
+-- case: analyst_last_seen_distinct_on
+-- expect: cache
+-- ordered: yes
+select distinct on (product_id) product_id, occurred_at, amount, user_id from activity_log where action = 'purchase' order by product_id, occurred_at desc;
+
+-- case: analyst_ltv_curve
+-- expect: cache
+-- ordered: yes
+with f as (select user_id, min(day) as first_day from activity_log where action = 'purchase' group by 1) select date_trunc('month', f.first_day)::date as cohort, (a.day - f.first_day) / 30 as period, sum(a.amount) as revenue, count(distinct a.user_id) as buyers from activity_log a join f using (user_id) where a.action = 'purchase' group by 1, 2 order by 1, 2;
+
+-- case: analyst_refund_after_purchase
+-- expect: cache
+-- ordered: yes
+select p.chain_id, count(distinct p.activity_id) as refunded from activity_log p join activity_log r on r.user_id = p.user_id and r.product_id = p.product_id and r.action = 'refund' and r.occurred_at between p.occurred_at and p.occurred_at + interval '30 days' where p.action = 'purchase' group by 1 order by 1;
+
+-- case: analyst_reactivated
+-- expect: cache
+-- ordered: yes
+with m as (select distinct user_id, date_trunc('month', day) as month from activity_log where action = 'purchase'), l as (select month, lag(month) over (partition by user_id order by month) as before from m) select month, count(*) filter (where before is null) as new, count(*) filter (where before = month - interval '1 month') as retained, count(*) filter (where before < month - interval '1 month') as back from l group by 1 order by 1;
+
+-- case: analyst_reviewers_spend
+-- expect: cache
+-- ordered: yes
+select date_trunc('quarter', day) as quarter, count(distinct user_id), sum(amount) from activity_log where action = 'purchase' and user_id in (select user_id from review where stars = 5) group by 1 order by 1;
+
+-- case: analyst_reviewed_products_reach
+-- expect: cache
+-- ordered: yes
+select chain_id, count(distinct user_id), percentile_cont(0.5) within group (order by amount) from activity_log a where action = 'purchase' and exists (select 1 from review r where r.product_id = a.product_id and r.stars = 1) group by 1 order by 1;
+
+-- case: analyst_cast_amount
+-- expect: cache
+-- ordered: yes
+select chain_id, sum(amount::numeric(10, 0)) as rounded, sum((quantity * 1.5)::numeric(12, 2)), avg(amount::float) from activity_log group by 1 order by 1;
+
+-- case: analyst_window_from_params
+-- expect: cache
+-- ordered: yes
+with params as (select date '2025-01-01' as since, 500 as least) select chain_id, count(distinct user_id), sum(amount) from activity_log, params where day >= params.since and amount > params.least group by 1 order by 1;
+
+-- case: analyst_basket_by_plan
+-- expect: cache
+-- ordered: yes
+select plan, round(avg(total), 2) from (select coalesce(u.profile->>'plan', 'none') as plan, a.user_id, a.day, sum(a.amount) as total from activity_log a join "user" u using (user_id) where a.action = 'purchase' group by 1, 2, 3) b group by 1 order by 1;
+
+-- case: metabase_day_difference
+-- expect: cache
+-- ordered: yes
+SELECT CAST(EXTRACT(DAY FROM DATE_TRUNC('day', "public"."activity_log"."occurred_at") - DATE_TRUNC('day', "User"."signup_date")) AS integer) / 365 AS "Years", COUNT(*) AS "count" FROM "public"."activity_log" LEFT JOIN "public"."user" AS "User" ON "public"."activity_log"."user_id" = "User"."user_id" GROUP BY 1 ORDER BY 1 ASC;
+
+-- case: metabase_binned_with_offset
+-- expect: cache
+-- ordered: yes
+SELECT (FLOOR((("public"."activity_log"."amount" - -2000.0) / 500.0)) * 500.0) + -2000.0 AS "amount", count(distinct "public"."activity_log"."user_id") AS "count" FROM "public"."activity_log" GROUP BY 1 ORDER BY 1 ASC;
+
+-- case: looker_amount_tiers
+-- expect: cache
+-- ordered: yes
+SELECT CASE WHEN a."amount" < 0 THEN '0' WHEN a."amount" >= 0 AND a."amount" < 500 THEN '1' ELSE '2' END AS "a.tier__sort_", CASE WHEN a."amount" < 0 THEN 'Below 0' WHEN a."amount" >= 0 AND a."amount" < 500 THEN '0 to 499' ELSE u."tier"::text END AS "a.tier", COUNT(DISTINCT a."activity_id") AS "a.count" FROM "public"."activity_log" AS a LEFT JOIN "public"."user" AS u ON a."user_id" = u."user_id" GROUP BY 1, 2 ORDER BY 1, 2 FETCH NEXT 500 ROWS ONLY;
+
+-- case: django_count_distinct_key
+-- expect: cache
+-- ordered: yes
+SELECT "product"."category_id", COUNT(DISTINCT "activity_log"."activity_id") AS "events" FROM "activity_log" INNER JOIN "product" ON ("activity_log"."product_id" = "product"."product_id") GROUP BY 1 ORDER BY 1;
+
+-- case: nodepg_page_with_total
+-- expect: cache
+-- ordered: yes
+SELECT activity_id, amount, count(*) OVER () AS total FROM activity_log WHERE action = 'purchase' AND amount > 500 ORDER BY amount DESC, activity_id LIMIT 25;
