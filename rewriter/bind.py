@@ -48,6 +48,7 @@ from rewriter.tree import (
     aggregates,
     conjuncts,
     free_relations,
+    group_keys,
     has_grouping_sets,
     has_windows,
     is_aggregation,
@@ -55,6 +56,7 @@ from rewriter.tree import (
     leaves,
     position,
     refs,
+    uncast,
     walk,
 )
 
@@ -167,6 +169,7 @@ class _Binder:
         if source and source.is_sorted and not hides_input_order(select):
             raise order_dependent()
         _refuse_outer_aggregates(select)
+        _refuse_twin_keys(select)
         for window in windows.values() if not (select.group_by or aggregates(select)) else ():
             keys = (*binder.each(window.partition_clause), *binder.sort_keys(window.order_clause))
             if any(isinstance(key, Aggregate) for key in walk(*keys)):  # It makes the select an aggregation.
@@ -442,6 +445,14 @@ def _is_array_of_scalars(expr: Expr) -> bool:
             case Call(name) if name not in ("string_to_array", "regexp_split_to_array"):
                 return False
     return not isinstance(expr, Parameter)
+
+
+def _refuse_twin_keys(select: Select) -> None:
+    """Two outputs that PostgreSQL finds equal are blanked apart if named by position, and together if spelled out."""
+    keys = set(group_keys(select.group_by)) if has_grouping_sets(select) else set()
+    shown = [uncast(output) for output in select.outputs if output in keys]
+    if len(set(shown)) < len(shown):
+        raise unsupported("Selecting a key of grouping sets twice, or beside a cast of it,")
 
 
 def _refuse_outer_aggregates(select: Select) -> None:

@@ -31,7 +31,6 @@ from rewriter.top import firsts_of, top_of
 from rewriter.tree import (
     TRUE,
     Aggregate,
-    Cast,
     Construct,
     Expr,
     N,
@@ -56,6 +55,7 @@ from rewriter.tree import (
     refs,
     sets_of,
     substitute,
+    uncast,
     walk,
 )
 
@@ -216,7 +216,7 @@ class _Splitter:
 
         So keys that share a column must differ in value, and neither may be a column or a part of the other.
         """
-        keys = {key: rebuild(key, _uncast) for key in self._keys}
+        keys = {key: uncast(key) for key in self._keys}
         values = {key: [rows.source.lower(key) for rows in self.partials] for key in keys}
         for key, bare in keys.items():
             for other in (other for other in keys if other != key and refs(other) & refs(key)):
@@ -289,7 +289,3 @@ def group_values(select: Select, source: Input) -> dict[Expr, Output]:
             if measure := whole_measure(source.without_idle_distinct(part), source):
                 values[part] = measure
     return values
-
-
-def _uncast(node: Node) -> Node | None:
-    return rebuild(node.arg, _uncast) if isinstance(node, Cast) else None

@@ -438,3 +438,7 @@ def numbering(partition_by: Iterable[Expr], order_by: Iterable[SortKey]) -> Wind
 def meant(key: Expr, select: Select) -> Expr:
     """By a key of its ORDER BY or DISTINCT ON."""
     return select.outputs[key.number - 1] if isinstance(key, Position) else key
+
+
+def uncast(expr: Expr) -> Expr:
+    return rebuild(expr, lambda node: uncast(node.arg) if isinstance(node, Cast) else None)

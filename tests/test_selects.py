@@ -87,6 +87,7 @@ REFUSED = {
     "SELECT count(*) FROM sale" + "".join(f" JOIN sale s{n} USING (sale_id)" for n in range(40)) + " WHERE false": (
         "unsupported_sql"
     ),
+    "SELECT day, day::date FROM sale GROUP BY ROLLUP (day, day::date) ORDER BY 1, 2": "unsupported_sql",
     "SELECT count(xmin) FROM sale": "unsupported_sql",
     "SELECT (SELECT max(sale.amount)) FROM sale": "unsupported_sql",
     "SELECT 1 FROM sale WINDOW w AS (ORDER BY sum(amount))": "unsupported_sql",
