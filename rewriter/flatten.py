@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rewriter.needs import is_constant
 from rewriter.nulls import nullifying
+from rewriter.row_order import hides_input_order
 from rewriter.tree import (
     Collate,
     Construct,
@@ -49,6 +50,7 @@ class _Merger:
         self.columns: dict[Ref, Expr] = {}
         self._used = Counter(node for node in walk(select) if isinstance(node, Ref))
         self._aggregates = is_aggregation(select)
+        self._collects = self._aggregates and not hides_input_order(select)
         nested = (node for node in walk(*above_grouping(select)) if isinstance(node, Query))
         self._read_per_group = refs(*nested) if self._aggregates else set()
         self._rolled_up = refs(*group_keys(select.group_by)) if has_grouping_sets(select) else set()
@@ -82,6 +84,8 @@ class _Merger:
     def _can_merge(self, inner: Select, columns: dict[Ref, Expr], nullable: bool) -> bool:
         if inner.tail.order_by and not self._aggregates:
             return False
+        if inner.tail.order_by and self._collects and isinstance(inner.source, Derived):
+            return False  # The order of its own subselect would pass for the one that was asked for.
         if sum(self._used[column] * len(list(walk(output))) for column, output in columns.items()) > _MOST_NODES:
             return False
         if not all(map(can_move, columns.values())):

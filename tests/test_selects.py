@@ -73,6 +73,8 @@ ANSWERED = [
     "SELECT name, s.* FROM city c CROSS JOIN LATERAL (SELECT day, sum(amount) FROM sale WHERE city_id = c.city_id "
     "GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 3) s ORDER BY 1, 2",
     "SELECT name, (SELECT day FROM sale WHERE city_id = c.city_id ORDER BY amount, sale_id LIMIT 1) FROM city c",
+    "WITH best AS (SELECT day, sum(amount) FROM sale GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 5) "
+    "SELECT json_agg(t) FROM (SELECT * FROM best ORDER BY day DESC) t",
     f"SELECT sum({NESTED_CASE}), sum({NESTED_COALESCE}) FROM sale",
 ]
 REFUSED = {
