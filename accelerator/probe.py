@@ -162,7 +162,7 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
     try:
         await detour.send()
     finally:
-        if settings_reply.pieces and not settings_reply.error:
+        if settings_reply.is_complete:
             values = settings_reply.rows[0][: len(_SETTINGS)]
             detour.next_batch.run(_RESTORE_SQL, bind=Bind(values=values[-len(_CHEAP_PLANNING) :]))
 

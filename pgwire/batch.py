@@ -42,8 +42,12 @@ class Reply:
         return b"".join(piece.data for piece in self.pieces)
 
     @property
+    def is_complete(self) -> bool:
+        return bool(self.pieces) and self.pieces[-1].tag == b"C"
+
+    @property
     def suspended(self) -> bool:
-        return self.pieces[-1].tag == b"s"
+        return bool(self.pieces) and self.pieces[-1].tag == b"s"
 
     @property
     def rows(self) -> list[Row]:

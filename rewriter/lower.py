@@ -182,8 +182,8 @@ class Lowering:
                 like = self._like(self._scalar(value), pattern)
                 return like if name == "~~" else self._test(Op.NOT, like)
             case Operator("-", (arg,)):
-                require(self._scalar(arg).form.kind in EXACT_NUMBERS)
-                return self._arithmetic(Op.SUBTRACT, _ZERO, self._scalar(arg))
+                require((negated := self._scalar(arg)).form.kind in EXACT_NUMBERS)
+                return self._arithmetic(Op.SUBTRACT, _ZERO, negated)
             case Operator(name, (left, right)) if name in _ARITHMETIC:
                 op, first = _ARITHMETIC[name], self._scalar(left)
                 if first.form.kind in TIMES and op in (Op.ADD, Op.SUBTRACT):
@@ -258,7 +258,7 @@ class Lowering:
         match call:
             case Call("floor", (Operator("/", (dividend, divisor)),)) if is_constant(divisor):
                 with suppress(Inexact):
-                    return self._bucket(dividend, divisor)
+                    return self._nested()._bucket(dividend, divisor)
                 return self._rounded(call)
             case Call("floor" | "ceil" | "ceiling" | "trunc" | "round"):
                 return self._rounded(call)

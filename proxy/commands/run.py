@@ -152,7 +152,7 @@ class CommandRunner:
             await detour.send(last=True)
         except Refusal:
             await detour.abandon()
-        return "" if not reply.pieces else (reply.rows[0][0] or b"").decode(errors="replace")
+        return (reply.rows[0][0] or b"").decode(errors="replace") if reply.is_complete else ""
 
     async def _ask(self, sql: str, *values: str) -> list[str]:
         batch, codec = Batch(), self._relay.codec

@@ -165,12 +165,13 @@ def test_each_statement_of_a_read_committed_transaction_sees_the_latest_commits(
         assert (sales.proxied.must(TOTALS).rows, sales.proxied.route()) == (sales.direct.must(TOTALS).rows, "cache:c")
 
 
-def test_a_transaction_with_a_fixed_snapshot_goes_to_postgres(sales):
-    for level in ("REPEATABLE READ", "SERIALIZABLE"):
+def test_a_transaction_with_a_fixed_snapshot_keeps_it(sales):
+    for level, routes in (("REPEATABLE READ", ["cache:c"]), ("SERIALIZABLE", [])):
         before = sales.direct.must(TOTALS).rows
         sales.proxied.must(f"BEGIN ISOLATION LEVEL {level}; SELECT 1")
         sales.direct.must(NEW_SALE)
-        assert (sales.proxied.must(TOTALS).rows, sales.proxied.route()) == (before, "postgres:isolation_level")
+        assert sales.proxied.must(TOTALS).rows == before
+        assert sales.proxied.route() in ("postgres:isolation_level", *routes)  # The first, once the sale is merged.
         sales.proxied.must("COMMIT")
         assert sales.check(TOTALS).rows != before
 
