@@ -8,7 +8,7 @@ from rewriter.refusal import Reason
 
 _MOST_ENTRIES = 500
 _MOST_CHARACTERS = 2_000
-_LEAST_SECONDS = 0.005  # A statement that was only relayed is not read unless it took this long.
+LEAST_SECONDS = 0.005  # A statement that was only relayed is not read unless it took this long.
 _NO_MISS = (Reason.MODE_OFF, Reason.OTHER_DATABASE, Reason.NOT_A_SELECT)
 
 
@@ -41,6 +41,6 @@ class Misses:
         entry.seconds += seconds
 
     def add_relayed(self, sql: bytes, reason: Reason, seconds: float) -> None:
-        if seconds >= _LEAST_SECONDS and len(sql) <= MAX_SQL_BYTES and (spelled := spelling(sql)):
+        if seconds >= LEAST_SECONDS and len(sql) <= MAX_SQL_BYTES and (spelled := spelling(sql)):
             hint = "CREATE CACHE name FOR TABLE fact." if reason is Reason.NO_CACHE else None
             self.add(Miss(spelled.shape, reason, hint=hint), seconds)

@@ -44,14 +44,9 @@ class Splitter:
         self._held = b""
         self._owed = 0  # Bytes still to come of a message whose first part is out.
 
-    def is_all(self, chunk: bytes, tags: bytes, last: int) -> bool:
-        """Whether the chunk need not be fed: it is whole messages with these tags, and then one with the last."""
-        at, size = 0, len(chunk)
-        while size - at >= 5 and (length := _LENGTH.unpack_from(chunk, at + 1)[0]) >= 4:
-            tag, at = chunk[at], at + 1 + length
-            if tag not in tags:
-                return tag == last and at == size and not (self._held or self._owed)
-        return False
+    @property
+    def is_empty(self) -> bool:
+        return not (self._held or self._owed)
 
     def feed(self, chunk: bytes) -> list[Piece]:
         data = self._held + chunk

@@ -65,11 +65,6 @@ class Pipeline(Generic[Note]):
         """Since the last ReadyForQuery, and without an error. Then `status` is right, as nothing has committed."""
         return self.drained and not (self._may_have_written or self.skipping or self.lost or self.status == FAILED)
 
-    @property
-    def awaited_query(self) -> tuple[Note | None] | None:
-        """Its note, if the next reply answers a simple query."""
-        return self._pending[0][1:] if self._pending and self._pending[0][0] == b"Q" else None
-
     def sent(self, tag: bytes, note: Note | None = None) -> None:
         if self.lost:
             return

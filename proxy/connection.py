@@ -12,6 +12,7 @@ from pgwire.frontend import CANCEL_REQUEST, Startup
 from proxy.certificates import reason_for
 from proxy.channel import Channel
 from proxy.endpoint import Endpoint
+from proxy.express_lane import ExpressLane
 from proxy.login import RefusedByPostgres
 from proxy.negotiation import negotiate
 from proxy.relay import Relay
@@ -41,6 +42,7 @@ class Connection:
         self.is_replication = False
         self._proxy = proxy
         self._server: Endpoint | None = None
+        self._lane: ExpressLane | None = None
         self._is_closed = False
         self._opening: asyncio.Task[None] | None = asyncio.create_task(self._open(channel))
 
@@ -64,8 +66,14 @@ class Connection:
         for endpoint in filter(None, (self.client, self._server)):
             endpoint.close()
 
+    def is_at_work(self) -> bool:
+        """Only for stopping: it shuts the express lane, so that the session knows."""
+        if self._lane:
+            self._lane.shut()
+        return self.session is not None and not self.session.is_idle
+
     def close_if_idle(self) -> None:
-        if self.session and self.session.is_idle and self.client.is_flushed:
+        if self.session and not self.is_at_work() and self.client.is_flushed:
             self.close(shutdown_error())
 
     async def _open(self, client: Channel) -> None:
@@ -120,8 +128,9 @@ class Connection:
         relay.receive(welcome)
         self.cancel_key = relay.cancel_key
         self._proxy.register(self)
-        server.hand_over(self._guarded(relay.receive), self.close)
-        client.hand_over(self._guarded(self.session.receive), self.close)
+        self._lane = ExpressLane(self.session, accelerator, *map(self._guarded, (self.session.receive, relay.receive)))
+        server.hand_over(self._lane.from_server, self.close)
+        client.hand_over(self._lane.from_client, self.close)
 
     def _guarded(self, receive: Callable[[bytes], None]) -> Callable[[bytes], None]:
         def guarded(chunk: bytes) -> None:

@@ -32,19 +32,16 @@ def _as_timeout(error: bytes) -> bytes:
 
 
 class Timing:
-    """A watcher that tells how many seconds from now a request took to succeed."""
+    """A watcher that tells how many seconds a request took to succeed."""
 
     __slots__ = ("_on_answered", "_started")
 
-    def __init__(self, on_answered: Callable[[float], None]) -> None:
-        self._on_answered, self._started = on_answered, time.monotonic()
+    def __init__(self, on_answered: Callable[[float], None], started: float | None = None) -> None:
+        self._on_answered, self._started = on_answered, started or time.monotonic()
 
     def __call__(self, reply: Piece) -> None:
         if reply.tag in (b"C", b"s"):
-            self.stop()
-
-    def stop(self) -> None:
-        self._on_answered(time.monotonic() - self._started)
+            self._on_answered(time.monotonic() - self._started)
 
 
 class Relay:
@@ -68,6 +65,10 @@ class Relay:
         return self.pipeline.status != IDLE
 
     @property
+    def is_between_messages(self) -> bool:
+        return self._splitter.is_empty and not self._unreported
+
+    @property
     def codec(self) -> str:
         return codec_of(self.settings.get(b"client_encoding", b"UTF8"))
 
@@ -89,8 +90,7 @@ class Relay:
         self._outbox.clear()
 
     def receive(self, chunk: bytes) -> None:
-        if not self._passes_as_it_is(chunk):
-            self._sort_out(chunk)
+        self._sort_out(chunk)
         if self._drained and not self._drained.done() and self._has_no_more_to_say():
             self._drained.set_result(None)
 
@@ -98,19 +98,6 @@ class Relay:
         """A server that waits for COPY data would wait for ever, behind the request that is held here."""
         self.pipeline.lost |= self.pipeline.awaits_copy_data
         return self.pipeline.drained or self.pipeline.lost
-
-    def _passes_as_it_is(self, chunk: bytes) -> bool:
-        """Most traffic is the whole successful reply to a simple select. Only its last message matters here."""
-        if not (awaited := self.pipeline.awaited_query) or self._unreported:
-            return False
-        (note,) = awaited
-        if type(note) is not Timing or not self._splitter.is_all(chunk, b"TDC", ord("Z")):
-            return False
-        self.client.write(chunk)
-        self.pipeline.received(Piece(b"Z", chunk[-6:]))
-        if len(chunk) > 6:
-            note.stop()
-        return True
 
     def _sort_out(self, chunk: bytes) -> None:
         relayed = []

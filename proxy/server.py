@@ -87,7 +87,7 @@ class Server:
     async def disconnect_all(self) -> None:
         """PostgreSQL would not notice, and might commit a statement whose client was told that it had ended."""
         self.is_draining = True
-        busy = [key for key, each in self._by_cancel_key.items() if each.session and not each.session.is_idle]
+        busy = [key for key, each in self._by_cancel_key.items() if each.is_at_work()]
         for connection in [*self.connections, *self._arrivals]:
             connection.close(shutdown_error())
         with suppress(TimeoutError):

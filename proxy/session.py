@@ -42,6 +42,7 @@ class Session:
     def __init__(self, relay: Relay, accelerator: Accelerator, *, cached_database: bool) -> None:
         self.relay = relay
         self._accelerator, self._cached_database = accelerator, cached_database
+        self.reason_for_plain_selects = Reason.NO_CACHE if cached_database else Reason.OTHER_DATABASE
         self._routes = Routes()
         self._answering = Answering(relay, accelerator, self._routes)
         self._portals = self._answering.portals
@@ -56,6 +57,23 @@ class Session:
     @property
     def is_idle(self) -> bool:
         return not (self._task or self._inbox or self.relay.in_transaction) and self.relay.pipeline.between_statements
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether nothing is under way, and nothing is held that a simple select could affect."""
+        relay, pipeline = self.relay, self.relay.pipeline
+        is_busy = self._task or self._inbox or self._portals.by_name or pipeline.lost
+        return not is_busy and pipeline.between_statements and self._splitter.is_empty and relay.is_between_messages
+
+    def note_plain_select(self) -> None:
+        """One that names no cached table is being relayed, past this session."""
+        self._statements.forget(b"")
+        self._routes.last = postgres_route(self.reason_for_plain_selects)
+
+    def await_plain_select(self, sql: bytes, started: float) -> None:
+        """Its reply will come this way after all."""
+        on_answered = partial(self._accelerator.misses.add_relayed, sql, self.reason_for_plain_selects)
+        self.relay.pipeline.sent(b"Q", Timing(on_answered, started))
 
     def receive(self, chunk: bytes) -> None:
         self._inbox += self._splitter.feed(chunk)

@@ -28,6 +28,7 @@ from store.warm_start import restore_followers
 
 log = logging.getLogger(__name__)
 
+_NOTHING = b"(?!)"
 _VIEW_NAMES_SECONDS = 1
 _COURTESY_SECONDS = 3  # For what is better done before a command or the proxy ends, but need not be.
 
@@ -47,6 +48,7 @@ class Store:
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._mentions: dict[str, re.Pattern[bytes]] = {}
+        self.mentions = re.compile(_NOTHING)  # Of any cache, in a text in lower case.
         self._view_names: dict[int, list[str]] = {}  # By fact. They only say which statements to look at.
         self._other_tables: tuple[Snapshot | None, dict[int, Table]] = None, {}
 
@@ -236,6 +238,7 @@ class Store:
 
     def _note_mentions(self) -> None:
         self._mentions = {name: _mention_pattern(cache, self._view_names) for name, cache in self.caches.items()}
+        self.mentions = re.compile(b"|".join(each.pattern for each in self._mentions.values()) or _NOTHING)
 
     async def _sweep(self) -> None:
         try:
@@ -260,4 +263,4 @@ def _mention_pattern(cache: Cache, view_names: dict[int, list[str]]) -> re.Patte
         except PgError:
             names = []
     choices = [re.escape(name.encode().lower()) for name in names]
-    return re.compile(b"|".join(rb"%s(?<!\w%s)(?!\w)" % (choice, choice) for choice in choices) or b"(?!)")
+    return re.compile(b"|".join(rb"%s(?<!\w%s)(?!\w)" % (choice, choice) for choice in choices) or _NOTHING)
