@@ -251,6 +251,25 @@ def test_script(shared_sales, name):
         assert route in (None, proxied.route())
 
 
+def test_plain_selects_leave_the_session_as_any_other_statement_would(shared_sales):
+    """One at a time, so that each may take the express lane."""
+    steps = [
+        *([parse(TOTALS), SYNC], [query("SELECT 1")], RUN, [query("SELECT 1")], [query("SELECT 1; BEGIN")]),
+        *([query("SELECT 1")], [query(TOTALS)], [query("SELECT 1 / 0")], [query("SELECT 1")], [query("ROLLBACK")]),
+        *([query("SELECT set_config('DateStyle', 'DMY', false)")], [query("SELECT 1"), query(SINCE)]),
+        *([query("SELECT repeat('x', 500000)")], [query("SELECT 1")], [query(TOTALS)]),
+    ]
+    with shared_sales.connect(proxied=False) as direct, shared_sales.connect(**FORCE) as proxied:
+        for messages in steps:
+            for client in (direct, proxied):
+                client.send(*messages)
+            for _ in (message for message in messages if message[:1] in b"QS"):
+                assert proxied.read_until() == direct.read_until()
+        assert proxied.route() == "cache:c"
+        proxied.must("SELECT 1")
+        assert proxied.route() == "postgres:no_cache"
+
+
 def test_a_query_string_can_ask_for_its_route(shared_sales):
     with shared_sales.connect(**FORCE) as client:
         assert client.value(f"{TOTALS}; SHOW pgwide.last_route") == "cache:c"

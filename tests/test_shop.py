@@ -30,7 +30,7 @@ def expecting_cache(*patterns):
 FROM_CACHE = {
     "flat": expecting_cache("preserved/*"),
     "cube": expecting_cache("cube/*"),
-    "wide": expecting_cache("preserved/*", "dashboards/*", "reports/*", "tiles/*", "analyses/*")
+    "wide": expecting_cache("preserved/*", "dashboards/*", "reports/*", "tiles/*", "analyses/*", "panels/*")
     | named("joins/left_*", "joins/role_*", "semantics/collated_*"),
 }
 
