@@ -32,25 +32,30 @@ class Spelling(NamedTuple):
         return {slot: _literal(own, slot) for slot, (own, theirs) in pairs if own != theirs}
 
 
-def spelling(sql: bytes) -> Spelling | None:
+def tokens_of(sql: bytes) -> list[pg.ScanToken] | None:
+    """Without the comments. None if the lexer fails on the text, or must not be given it."""
     if b"u&" in sql.lower():  # The lexer looks ahead after U&'...', and then a token's end cannot be trusted.
         return None
     try:
         if is_slow_to_scan(source := sql.decode()):
             return None
-        tokens = postgast.scan(source).tokens
+        return [token for token in postgast.scan(source).tokens if token.token not in _COMMENTS]
     except (postgast.PgQueryError, UnicodeError):
+        return None
+
+
+def spelling(sql: bytes) -> Spelling | None:
+    if (tokens := tokens_of(sql)) is None:
         return None
     template: list[bytes] = []
     literals, slots, end = [], {}, 0
     for token in tokens:
-        if (kind := token.token) not in _COMMENTS:
-            start = token.start
-            gap, text = b" " if start > end and template else b"", sql[start : (end := token.end)]
-            if kind in _LITERALS:
-                literals.append(text)
-                slots[start], text = len(literals), b"\0%d" % kind
-            template += gap, text
+        kind, start = token.token, token.start
+        gap, text = b" " if start > end and template else b"", sql[start : (end := token.end)]
+        if kind in _LITERALS:
+            literals.append(text)
+            slots[start], text = len(literals), b"\0%d" % kind
+        template += gap, text
     return Spelling(b"".join(template), tuple(literals), slots)
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import postgast
 from postgast import pg_query_pb2 as pg
 
-from rewriter.parse import is_slow_to_scan, parse
+from accelerator.shape import tokens_of
+from rewriter.parse import parse
 from rewriter.refusal import Reason, Refusal
 
 SELECT_WORDS = (b"select", b"with", b"table", b"(")
@@ -119,19 +120,7 @@ def parameters_replaced(sql: bytes, replacement: bytes) -> bytes:
 
 
 def _statements(sql: bytes) -> list[list[_Token]]:
-    if b"u&" in sql.lower():  # The lexer looks ahead after U&'...', and then a token's end cannot be trusted.
-        return []
-    try:
-        if is_slow_to_scan(source := sql.decode()):
-            return []
-        scanned = postgast.scan(source).tokens
-    except (postgast.PgQueryError, UnicodeError):
-        return []
-    tokens = [
-        _Token(sql[each.start : each.end].lower(), each.start, each.end)
-        for each in scanned
-        if each.token not in (pg.SQL_COMMENT, pg.C_COMMENT)
-    ]
+    tokens = [_Token(sql[each.start : each.end].lower(), each.start, each.end) for each in tokens_of(sql) or ()]
     ends = [-1, *(at for at, token in enumerate(tokens) if token.word == b";"), len(tokens)]
     return [tokens[start + 1 : end] for start, end in pairwise(ends) if end > start + 1]
 

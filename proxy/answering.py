@@ -40,7 +40,7 @@ class Answering:
             await relay.finish_by(outcome.deadline)
         elif isinstance(outcome, PgError):
             relay.end_query()
-        elif outcome.portal and not relay.in_transaction and not await self._commit():
+        elif outcome.portal and not relay.in_transaction and not await self._sync():
             self._routes.last = postgres_route(Reason.ERROR)
             relay.forward(query.data)
         else:
@@ -96,14 +96,14 @@ class Answering:
             return
         was_just_parsed = prepared.parsed_after == pipeline.executions
         if pipeline.status == IN_TRANSACTION:
-            await self._commit()
+            await self._sync()
         elif prepared.word != b"declare" and only_reads():
             await self.block.open()
         if was_just_parsed and pipeline.between_statements:
             prepared.settings_version = relay.settings_version
 
-    async def _commit(self) -> bool:
-        """End the implicit transaction, if there is one. That is when a cursor WITH HOLD is run."""
+    async def _sync(self) -> bool:
+        """Unseen by the client. Outside a block it commits, which runs a cursor WITH HOLD; False if that fails."""
         batch = Batch()
         batch.add(SYNC)
         await self._relay.exchange(batch)
