@@ -28,7 +28,7 @@ help:
 	@echo "make bench            run the Star Schema Benchmark and TPC-H (ARGS=--help lists its options)"
 	@echo "make bench-spark      build and query the Star Schema Benchmark on that cluster (ARGS=--help lists its options)"
 	@echo "make soak             check 100,000 reads beside writers and faults (ARGS=--help lists its options)"
-	@echo "make soak-spark       check reads beside writers and faults on Spark"
+	@echo "make soak-spark       check reads beside writers and faults on Spark, with the cluster merging the facts"
 	@echo "make lock             pin the dependencies of pyproject.toml (ARGS=--upgrade moves the pins)"
 
 demo: postgres
@@ -50,7 +50,7 @@ test-deployment: postgres
 
 test-spark bench-spark soak-spark: export SPARK_HOME := $(abspath $(SPARK))/server/pyspark
 test-spark: postgres spark
-	$(SPARK)/bin/python -m pytest tests/spark --ignore tests/spark/test_writers_and_readers.py $(ARGS)
+	$(SPARK)/bin/python -m pytest tests/spark $(ARGS)
 
 test-superset: postgres $(SUPERSET)/.installed
 	PGWIDE_TEST_SUPERSET=$(abspath $(SUPERSET))/bin/superset $(BIN)/python -m pytest tests/superset $(ARGS)
@@ -74,7 +74,7 @@ soak: postgres
 	@$(BIN)/python -m bench.consistency $(ARGS)
 
 soak-spark: postgres spark
-	$(SPARK)/bin/python -m pytest --capture=no tests/spark/test_writers_and_readers.py $(ARGS)
+	PGWIDE_LOCAL_ROWS=500 $(SPARK)/bin/python -m pytest --capture=no tests/spark/test_writers_and_readers.py $(ARGS)
 
 # One resolution for every platform and every supported Python.
 lock: | $(BIN)/pip

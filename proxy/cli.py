@@ -150,6 +150,9 @@ def serve(
     http_token: Annotated[str | None, _option("TOKEN", "Required by --http on any address but loopback.")] = None,
     engine: EngineOption = None,
     cache_location: LocationOption = None,
+    local_rows: Annotated[
+        str | None, _option("N", "With Spark, upkeep that reads no more rows runs in the proxy. Default: 1000000.")
+    ] = None,
     engine_memory: Annotated[str | None, _option("SIZE", "DuckDB spills to disk past this. Default: 3GB.")] = None,
     slot: Annotated[
         str | None, _option("KIND", "persistent, temporary or auto: persistent if the server bounds a slot's WAL.")

@@ -29,7 +29,7 @@ def open_warehouse(settings: Settings, instance: str, engine: Engine, upstream: 
     with _using_location():
         (location := _location(settings, instance)).prepare()
         (settings.data_dir / _LAST_LOCATION).write_text(location.url, encoding="utf-8")
-    return SparkWarehouse(engine, upstream, url, location)
+    return SparkWarehouse(engine, upstream, url, location, settings.local_rows)
 
 
 def clean_location(settings: Settings, instance: str) -> Iterator[str]:

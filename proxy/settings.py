@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    NonNegativeInt,
     PositiveInt,
     SecretStr,
     ValidationError,
@@ -160,6 +161,7 @@ class Settings(BaseSettings):
     http_token: SecretStr | None = None
     engine: Annotated[SecretStr, BeforeValidator(_engine)] = SecretStr(EMBEDDED)  # These two may hold credentials.
     cache_location: Annotated[SecretStr | None, BeforeValidator(_location)] = None
+    local_rows: NonNegativeInt = 1_000_000
     engine_memory: Annotated[int, _size(128)] = "3GB"  # type: ignore[assignment]
     slot: Annotated[SlotKind, _any_case] = SlotKind.AUTO
     max_slot_lag: Annotated[int, _size(1)] = "4GB"  # type: ignore[assignment]

@@ -39,9 +39,12 @@ from store.standard_sql import (
     PLACES,
     Relations,
     calendar_field,
+    case_sql,
     class_name,
+    hexadecimal,
     moment_text,
     offset_sql,
+    partition_by,
     sort_keys,
 )
 
@@ -254,7 +257,7 @@ def _window(window: Window) -> str:
 
 
 def _partition_by(keys: Sequence[Scalar]) -> str:
-    return f"PARTITION BY {', '.join(key_sql(core(key)) for key in keys)} " if keys else ""
+    return partition_by(key_sql(core(key)) for key in keys)
 
 
 def _is_widened(output: Output) -> bool:
@@ -320,8 +323,7 @@ def _operation(operation: Operation) -> str:
         case Op.CAST:
             return args[0] if type_sql(first.form) == type_sql(form) else f"CAST({args[0]} AS {type_sql(form)})"
         case Op.CASE:
-            branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
-            return f"CASE {branches} ELSE {args[-1]} END"
+            return case_sql(args)
         case Op.MONTH_OF:  # Twice as fast as date_diff.
             return f"(year({_date(first)}) * 12 + month({_date(first)}) - 13)"
         case Op.ORDINAL:
@@ -442,9 +444,7 @@ def _unnested(texts: Sequence[str | None]) -> str:
 
 
 def _listed(texts: Sequence[str | None]) -> str:
-    """As one constant. In hexadecimal, no text can be taken for a separator."""
-    coded = ",".join("-" if text is None else text.encode().hex() for text in texts or [None])
-    return f"string_split('{coded}', ',')"
+    return f"string_split('{','.join(map(hexadecimal, texts or [None]))}', ',')"
 
 
 def _decoded(item: str) -> str:

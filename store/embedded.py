@@ -3,37 +3,40 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 from catalog.introspect import Connection
 from rewriter.scalars import EngineQuery, Nested
 from rewriter.wide_table import Rollup
 from store import dialect
 from store.copy import Copy
-from store.engine import Columns, Job, ResultTooLarge, Rows
+from store.engine import Columns, Job, ResultTooLarge, Rows, count
 from store.joins import Joins
 from store.layout import Layout
 from store.loading import converted_sql, no_fields_sql, read_rows
 from store.mirror import Mirror
 from store.replication.spool import Transaction
 from store.rollups import order_by_keys
+from store.standard_sql import Portable
 from store.upkeep.changes import Decoder
 from store.upkeep.merge import merge
 from store.warehouse import Merged, Progress, Warehouse, guard_of
-from store.workspace import Test, Workspace
+from store.workspace import Workspace
 
 
 class EmbeddedWorkspace(Workspace):
-    def rows(self, select: str) -> list[tuple[Any, ...]]:
-        return self.session.execute(select).fetchall()
+    def counts(self, select: Portable) -> tuple[int, ...]:
+        (row,) = self.session.execute(select(dialect)).fetchall()
+        return row
 
     def pulled(self, select: str) -> AbstractContextManager[str]:
         return nullcontext(f"({select})")
 
-    def matching(self, mirror: Mirror, test: Test, limit: int, *, is_likely_more: bool) -> AbstractContextManager[str]:
+    def matching(
+        self, mirror: Mirror, test: Portable, limit: int, *, is_likely_more: bool
+    ) -> AbstractContextManager[str]:
         """Counting reads only the tested columns, and stops early."""
         select = f"FROM {mirror.name} WHERE {test(dialect)}"
-        if is_likely_more and self.count(f"SELECT count(*) FROM ({select} LIMIT {limit + 1})") > limit:
+        if is_likely_more and count(self.session, f"SELECT count(*) FROM ({select} LIMIT {limit + 1})") > limit:
             raise ResultTooLarge
         return self.pulled(select)
 
@@ -41,7 +44,7 @@ class EmbeddedWorkspace(Workspace):
         return nullcontext(dialect.nested_sql(nested))
 
     def create(self, table: str, select: str) -> int:
-        return self.count(f"CREATE OR REPLACE TABLE {table} AS {select}")
+        return count(self.session, f"CREATE OR REPLACE TABLE {table} AS {select}")
 
     def create_wide(self, layout: Layout) -> int:
         return self.create(layout.table, Joins(layout).clustered_rows())
@@ -57,15 +60,15 @@ class EmbeddedWorkspace(Workspace):
         blocks = " UNION ".join(
             f"SELECT block_id FROM pragma_storage_info('{table}') WHERE block_id >= 0" for table in tables
         )
-        size = self.count("SELECT block_size FROM pragma_database_size() WHERE database_name = 'store'")
-        return size * self.count(f"SELECT count(DISTINCT block_id) FROM ({blocks})")
+        size = count(self.session, "SELECT block_size FROM pragma_database_size() WHERE database_name = 'store'")
+        return size * count(self.session, f"SELECT count(DISTINCT block_id) FROM ({blocks})")
 
 
 class EmbeddedWarehouse(Warehouse):
     dialect = dialect
     place = "duckdb"
     codes_text = True
-    merge_seconds, patience = 5, 3
+    merge_seconds, merge_retries, patience = 5, 0, 3
 
     def fetch(
         self, copies: Sequence[Copy], query: EngineQuery, max_rows: int, sources: Mapping[str, Rows] = {}

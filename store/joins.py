@@ -1,22 +1,31 @@
 """The SQL that joins mirrors into wide rows. Building and merging differ only in which rows they join."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from catalog.types import Kind
 from rewriter.tree import Ref
 from store.layout import Layout
 from store.mirror import select_list
-from store.standard_sql import unpadded
+from store.standard_sql import Dialect, unpadded
 
 
 @dataclass(frozen=True, slots=True)
 class Joins:
     layout: Layout
     relations: Mapping[int, str] = field(default_factory=dict)  # By role: what to read in place of its mirror.
+    other_dialect: Dialect | None = None  # It must have all the operations of the layout's.
+
+    def written_in(self, dialect: Dialect) -> Self:
+        return replace(self, other_dialect=dialect)
 
     def wide_rows(self) -> str:
-        return self._passing(f"SELECT {self.outputs(self.layout.outputs)} FROM {self._all()}")
+        outputs = {name: each.sql for name, each in self.layout.outputs.items()}
+        for each in self.layout.wide.stored.values():
+            if each.form.kind is Kind.UUID:  # Another engine may have stored it as text.
+                outputs[each.name] += f"::{self._dialect.type_sql(each.form)}"
+        return self._passing(f"SELECT {select_list(outputs)} FROM {self._all()}")
 
     def clustered_rows(self) -> str:
         """The same rows, for a build: each table's columns are coded before the joins repeat them, and the facts are
@@ -39,16 +48,17 @@ class Joins:
         outputs = select_list({name: ready.get(name, each.sql) for name, each in layout.outputs.items()})
         return self._passing(f"SELECT {outputs} FROM {Joins(layout, relations)._all()}")
 
+    @property
+    def _dialect(self) -> Dialect:
+        return self.other_dialect or self.layout.dialect
+
     def _all(self) -> str:
         roles = self.layout.shape.roles
         return self.sql(range(len(roles)), [index for index, role in enumerate(roles) if role.required])
 
     def _passing(self, select: str) -> str:
-        tests = map(self.layout.dialect.scalar_sql, self.layout.wide.filter)
+        tests = map(self._dialect.scalar_sql, self.layout.wide.filter)
         return f"SELECT * FROM ({select}) WHERE {' AND '.join(tests) or 'TRUE'}"
-
-    def outputs(self, names: Iterable[str]) -> str:
-        return select_list({name: self.layout.outputs[name].sql for name in names})
 
     def sql(self, roles: Iterable[int], inner: Collection[int] = ()) -> str:
         return self.table(0) + "".join(
@@ -94,7 +104,7 @@ class Joins:
         if not any(form.as_text for form in forms) and digits <= most:
             scale = max(form.scale for form in forms)
             return f"{sql}::DECIMAL({most}, {scale})" if forms[0].scale != forms[1].scale else sql
-        text = self.layout.dialect.to_text(sql, forms[0])
+        text = self._dialect.to_text(sql, forms[0])
         if kind is not Kind.NUMERIC:
             return text
         trimmed = f"CASE WHEN contains({text}, '.') THEN {unpadded(unpadded(text, '0'), '.')} ELSE {text} END"

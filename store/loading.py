@@ -37,7 +37,7 @@ async def load_mirror(connection: Connection, warehouse: Warehouse, blank: Mirro
 
 def with_estimates(mirror: Mirror, space: Workspace) -> Mirror:
     estimates = "".join(f", approx_count_distinct({column.name})" for column in mirror.stored.values())
-    ((_, *distinct),) = space.rows(f"SELECT count(*){estimates} FROM {mirror.name}")
+    _, *distinct = space.counts(lambda _: f"SELECT count(*){estimates} FROM {mirror.name}")
     return replace(mirror, distinct=dict(zip(mirror.stored, distinct, strict=True)))
 
 

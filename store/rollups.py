@@ -1,7 +1,7 @@
 """A cache's roll-ups: a table for each, kept in step with its wide table. It blocks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from catalog.tables import quote_identifier
 from catalog.types import Kind
@@ -72,6 +72,7 @@ class Regrouping:
     done: Sequence[Rollup]  # The finer ones, which are up to date.
     lost: str | None
     gained: str
+    relations: Relations = field(default_factory=dict)
 
     @property
     def recomputation(self) -> EngineQuery | None:
@@ -121,7 +122,8 @@ class Regrouping:
         names = {f"touched#{n}": key_sql(key) for n, key in enumerate(self.rollup.keys.values())}
         tests = (f'{dialect.key_sql(key)} IS NOT DISTINCT FROM "{n}"' for key, n in zip(keys, names, strict=True))
         renamed = f"SELECT {select_list(names) or 1} FROM {touched}"
-        return f"SELECT * FROM {table} held SEMI JOIN ({renamed}) touched ON {' AND '.join(tests) or 'TRUE'}"
+        held = self.relations.get(table, table)
+        return f"SELECT * FROM {held} held SEMI JOIN ({renamed}) touched ON {' AND '.join(tests) or 'TRUE'}"
 
 
 def _can_subtract(query: EngineQuery) -> bool:

@@ -1,7 +1,7 @@
 """What an engine's dialect must offer, and the SQL that is the same in each."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Protocol
 
@@ -61,6 +61,9 @@ class Dialect(Protocol):
     def sample_sql(self, one_in: int) -> str: ...
 
 
+Portable = Callable[[Dialect], str]  # SQL for whichever engine is best placed to run it.
+
+
 def moment_text(constant: Value) -> str:
     """A date or a timestamp as PostgreSQL prints it in ISO style, with no zone."""
     if not isinstance(count := constant.value, int):
@@ -89,6 +92,20 @@ def calendar_field(operation: Operation) -> tuple[str, Scalar] | None:
 
 def sort_keys(keys: Iterable[str], directions: Iterable[str]) -> str:
     return ", ".join(f"{key} {way}" for key, way in zip(keys, directions, strict=True))
+
+
+def partition_by(keys: Iterable[str]) -> str:
+    return f"PARTITION BY {listed} " if (listed := ", ".join(keys)) else ""
+
+
+def case_sql(args: Sequence[str]) -> str:
+    branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
+    return f"CASE {branches} ELSE {args[-1]} END"
+
+
+def hexadecimal(text: str | None) -> str:
+    """For a long list in one constant: no text can then be taken for a separator."""
+    return "-" if text is None else text.encode().hex()
 
 
 def offset_sql(count: Scalar, steps: Steps, sql_of: Callable[[Scalar], str], choice: str) -> str:

@@ -26,15 +26,12 @@ class Merged(NamedTuple):
     dimension_rows: dict[int, list[Row] | None]  # That differ, as they were and are, by table; None if many.
 
 
-class Outgrown(Exception):
-    """A value needs another type of column. The copy must be reshaped first."""
-
-
 class Warehouse(ABC):
     dialect: Dialect
     place: str  # A restart takes up only the copies that were made for the same one.
     codes_text: bool  # Whether wide tables have dictionaries.
     merge_seconds: float  # Between merges, which cost much the same for one row as for thousands.
+    merge_retries: int  # Of one that fails, before the cache is built again.
     patience: float  # Seconds for which SHOW CACHES waits for one.
 
     def __init__(self, engine: Engine) -> None:

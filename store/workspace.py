@@ -1,22 +1,19 @@
 """The caches' tables as one job sees them, wherever they are held. It blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from rewriter.scalars import Nested
 from rewriter.wide_table import Rollup
 from store.engine import Session
 from store.layout import Layout
 from store.mirror import Mirror
-from store.standard_sql import Dialect
-
-Test = Callable[[Dialect], str]
+from store.standard_sql import Portable
 
 
 class Workspace(ABC):
-    """Selects are in the warehouse's dialect. What is written commits with `session`, which is always DuckDB's."""
+    """A select's text is in the warehouse's dialect. Writes commit with `session`, which is always DuckDB's."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -36,20 +33,18 @@ class Workspace(ABC):
         if guard:
             self.session.execute(f"SELECT {guard}").fetchall()
 
-    def count(self, select: str) -> int:
-        ((number,),) = self.rows(select)
-        return int(number)
-
     @abstractmethod
-    def rows(self, select: str) -> list[tuple[Any, ...]]:
-        """For a few."""
+    def counts(self, select: Portable) -> tuple[int, ...]:
+        """Its one row."""
 
     @abstractmethod
     def pulled(self, select: str) -> AbstractContextManager[str]:
         """Its rows as a relation that `session` can read."""
 
     @abstractmethod
-    def matching(self, mirror: Mirror, test: Test, limit: int, *, is_likely_more: bool) -> AbstractContextManager[str]:
+    def matching(
+        self, mirror: Mirror, test: Portable, limit: int, *, is_likely_more: bool
+    ) -> AbstractContextManager[str]:
         """Likewise, a mirror's rows that pass a test. It may raise ResultTooLarge if they exceed the limit."""
 
     @abstractmethod

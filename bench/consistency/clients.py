@@ -20,7 +20,6 @@ from bench.peers import is_cached, last_route
 from bench.workload import Row
 
 FORCED = {"pgwide.mode": "force"}  # The tables are so small that auto mode would leave them to PostgreSQL.
-_IMPATIENT = FORCED | {"statement_timeout": "300ms"}
 
 _WRITERS_PER_ENDPOINT = 2
 _READERS = 2
@@ -29,8 +28,9 @@ _WEIGHTS = [1 if read.needs_quiet else 3 for read in READS]
 
 
 class Pace(NamedTuple):
-    reads_per_write: int  # By each writer.
+    reads_per_write: float  # By each writer, on average.
     think_seconds: float = 0  # On average, between any client's steps. An engine of seconds needs some.
+    patience: str = "300ms"  # After which a writer gives up on its read.
 
 
 def checked_read(session: Session, read: Read, checker: Checker) -> tuple[list[Row], str]:
@@ -53,8 +53,9 @@ class Clients:
         self._sessions: list[Session] = []
         self._pauses: dict[Session, float] = {}
 
+        impatient = FORCED | {"statement_timeout": pace.patience}
         steps: list[Callable[[Random], object]] = [
-            partial(self._write_then_read, self._session(endpoint, {}), self._session(proxied, _IMPATIENT))
+            partial(self._write_then_read, self._session(endpoint, {}), self._session(proxied, impatient))
             for endpoint in (direct, proxied) * _WRITERS_PER_ENDPOINT
         ]
         steps += [partial(self._read, self._session(proxied, FORCED)) for _ in range(_READERS)]
@@ -116,7 +117,7 @@ class Clients:
         with suppress(Unreachable), writing.connection() as connection:
             transact(connection, random, self._checker)
         with suppress(psycopg.errors.QueryCanceled):
-            for _ in range(self._pace.reads_per_write):
+            for _ in range(int(self._pace.reads_per_write + random.random())):
                 if self._is_paused or not self._read(reading, random):
                     break
 

@@ -57,15 +57,19 @@ def run(
     return score
 
 
-def failures(score: Score, min_share: float = _MIN_CACHE_SHARE, min_calm_share: float = _MIN_CALM_SHARE) -> list[str]:
-    found = [
+def violations(score: Score) -> list[str]:
+    return [
         *(f"stale: {finding}" for finding in score.stale[:_SHOWN_FINDINGS]),
         *(f"torn: {finding}" for finding in score.torn[:_SHOWN_FINDINGS]),
         *score.errors,
     ]
-    if score.cache_share <= min_share:
+
+
+def failures(score: Score) -> list[str]:
+    found = violations(score)
+    if score.cache_share <= _MIN_CACHE_SHARE:
         found.append(f"only {score.cache_share:.0%} of the reads came from a cache")
-    if score.calm_reads and score.calm_share < min_calm_share:
+    if score.calm_reads and score.calm_share < _MIN_CALM_SHARE:
         found.append(f"between faults, only {score.calm_share:.0%} of the reads came from a cache")
     return found
 

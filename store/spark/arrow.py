@@ -8,6 +8,7 @@ import pyarrow
 
 from store.engine import Session
 
+_GROUP_ROWS = 1 << 18  # Each batch becomes a row group.
 _SPARK_TYPES = {"int16": "SMALLINT", "int32": "INTEGER", "int64": "BIGINT", "bool": "BOOLEAN", "date32[day]": "DATE"}
 
 
@@ -24,14 +25,15 @@ class Stream:
         return reader.__arrow_c_stream__(requested_schema)  # type: ignore[no-untyped-call]
 
 
-def for_spark(session: Session, select: str) -> pyarrow.Table:
-    """The result of a select in DuckDB."""
-    table = pyarrow.table(session.sql(select))
-    return table.cast(_in_zone(table.schema, "UTC"))
+def for_spark(session: Session, select: str) -> pyarrow.RecordBatchReader:
+    """The result of a select in DuckDB. It must be read before the session runs another."""
+    rows = session.sql(select).to_arrow_reader(_GROUP_ROWS)
+    schema = _in_zone(rows.schema, "UTC")
+    return pyarrow.RecordBatchReader.from_batches(schema, (each.cast(schema) for each in rows))
 
 
 def type_sql(type_: pyarrow.DataType) -> str:
-    """In Spark."""
+    """In Spark, by a name that DuckDB knows too."""
     if isinstance(type_, pyarrow.Decimal128Type):
         return f"DECIMAL({type_.precision}, {type_.scale})"
     return "TIMESTAMP" if pyarrow.types.is_timestamp(type_) else _SPARK_TYPES.get(str(type_), str(type_).upper())

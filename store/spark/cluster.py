@@ -28,7 +28,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from store.engine import EngineBusy, EngineError, EngineUnreachable, ResultTooLarge
 from store.spark.layers import Views
-from store.spark.location import Location
+from store.spark.location import DAMAGE, Damaged, Location
 
 Result = TypeVar("Result")
 
@@ -63,25 +63,11 @@ _POLL_SECONDS, _INTERRUPT_SECONDS = 0.02, 0.25
 _KEPT_VIEWS = 512
 _SESSION_LOST = ("INVALID_HANDLE", "INVALID_CURSOR", "NO_ACTIVE_SESSION", "RESPONSE_ALREADY_RECEIVED")
 _UNREADABLE = ("PATH_NOT_FOUND", "FAILED_READ_FILE")
-# Otherwise it may be the network's fault, and the file whole.
-_DAMAGE = re.compile(r"PATH_NOT_FOUND|FILE_NOT_EXIST|[Cc]hecksum|PageHeader|not a Parquet file|[Cc]orrupt|EOFException")
 _EXHAUSTION = re.compile(
     r"OutOfMemoryError|No space left on device|Permission denied|maxResultSize|ExecutorLostFailure"
 )
 _LOST_STATUSES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAUTHENTICATED)
 _CALL: ContextVar["Call"] = ContextVar("call")
-
-
-class Damaged(EngineError):
-    """A file is missing or unreadable."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__("Spark could not read a file in the cache location")
-        self.directories = set(re.findall(r"files_[0-9a-f]+", text))
-
-
-class Interrupted(EngineError):
-    pass
 
 
 class Call:
@@ -137,7 +123,7 @@ class Call:
 
     def _reason_to_stop(self, started: float) -> Exception | None:
         if self._stopped.is_set():
-            return Interrupted("interrupted")
+            return EngineError("interrupted")
         if self._is_patient:
             return None
         if self._cluster.is_stalled(started):
@@ -259,7 +245,7 @@ class Cluster:
         if status in _LOST_STATUSES:
             code = status.name.lower().replace("_", " ")
         elif session and session is self._session and not code.startswith(_SESSION_LOST):
-            is_damage = code.startswith(_UNREADABLE) and _DAMAGE.search(str(error))
+            is_damage = code.startswith(_UNREADABLE) and DAMAGE.search(str(error))
             return Damaged(str(error)) if is_damage else EngineError(f"Spark failed: {code}")
         with self._lock:
             if session is self._session:

@@ -37,7 +37,18 @@ from rewriter.scalars import (
     Window,
 )
 from store import dialect as duckdb_dialect
-from store.standard_sql import INFIX, PLACES, Relations, calendar_field, class_name, offset_sql, sort_keys
+from store.standard_sql import (
+    INFIX,
+    PLACES,
+    Relations,
+    calendar_field,
+    case_sql,
+    class_name,
+    hexadecimal,
+    offset_sql,
+    partition_by,
+    sort_keys,
+)
 
 # Dividing numerics as PostgreSQL does needs integers of 128 bits.
 CAPABILITIES = Capabilities(frozenset(Op) - {Op.QUOTIENT, Op.QUOTIENT_SCALE}, decimal_digits=38)
@@ -81,7 +92,7 @@ def nested_sql(nested: Nested, relations: Mapping[str, str] = {}) -> str:
     rest, top = _clauses(query, relations), query.top
     order = sort_keys(map(scalar_sql, top.keys), top.directions) if top else ""
     if top and top.with_ties:
-        rank = f'rank() OVER ({_partition_by(top.partition)}ORDER BY {order}) AS "#rank"'
+        rank = f'rank() OVER ({partition_by(map(scalar_sql, top.partition))}ORDER BY {order}) AS "#rank"'
         select = (
             f'SELECT {", ".join(names)} FROM (SELECT {", ".join(columns)}, {rank} {rest}) WHERE "#rank" <= {top.count}'
         )
@@ -116,9 +127,9 @@ def type_sql(form: Form) -> str:
     return "STRING" if name in ("VARCHAR", "UUID") else name
 
 
-def from_text(sql: str, form: Form, cast: str = "CAST") -> str:
+def from_text(sql: str, form: Form) -> str:
     """Reads what PostgreSQL prints in ISO style and UTC, and what DuckDB does."""
-    finite = sql if type_sql(form) == "STRING" else f"{cast}({sql} AS {type_sql(form)})"
+    finite = sql if type_sql(form) == "STRING" else f"CAST({sql} AS {type_sql(form)})"
     if form.kind not in TIMES:
         return finite
     late, early = (_value(Value(each, form)) for each in (math.inf, -math.inf))
@@ -143,8 +154,8 @@ def sample_sql(one_in: int) -> str:
 
 
 def texts_sql(columns: Mapping[str, Sequence[str | None]]) -> str:
-    """A relation, as one constant. In hexadecimal, no text can be taken for a separator."""
-    coded = ";".join(",".join(map(_hexadecimal, row)) for row in zip(*columns.values(), strict=True))
+    """A relation, as one constant."""
+    coded = ";".join(",".join(map(hexadecimal, row)) for row in zip(*columns.values(), strict=True))
     listed = ", ".join(f"{_decoded(f'cells[{at}]')} AS {quote_identifier(name)}" for at, name in enumerate(columns))
     rows = f"SELECT split(col, ',') AS cells FROM explode(split('{coded}', ';'))"
     return f"(SELECT {listed} FROM ({rows}){' WHERE FALSE' * (not any(columns.values()))})"
@@ -217,15 +228,11 @@ def _window(window: Window) -> str:
         call = f"{op.name.lower()}({', '.join(args)})"
     else:
         call = _call(function)
-    return f"{call} OVER ({_partition_by(window.partition)}ORDER BY {order} {frame})"
+    return f"{call} OVER ({partition_by(map(scalar_sql, window.partition))}ORDER BY {order} {frame})"
 
 
 def _is_whole_number(scalar: Scalar) -> TypeGuard[Value]:
     return isinstance(scalar, Value) and type(scalar.value) is int and scalar.form.kind is Kind.INTEGER
-
-
-def _partition_by(keys: Sequence[Scalar]) -> str:
-    return f"PARTITION BY {', '.join(map(scalar_sql, keys))} " if keys else ""
 
 
 def _operation(operation: Operation) -> str:
@@ -256,8 +263,7 @@ def _operation(operation: Operation) -> str:
         case Operation(Op.CASE, (_, _, _)):
             return f"if({', '.join(args)})"
         case Operation(Op.CASE):
-            branches = " ".join(f"WHEN {when} THEN {then}" for when, then in zip(args[:-1:2], args[1::2], strict=True))
-            return f"CASE {branches} ELSE {args[-1]} END"
+            return case_sql(args)
         case Operation(Op.ORDINAL) if first.form.kind is Kind.DATE:
             return f"unix_date({args[0]}) + {_UNIX_DAY}"
         case Operation(Op.ORDINAL):
@@ -327,7 +333,7 @@ def _one_of(test: OneOf) -> str:
 def _label(key: ClassOf) -> str:
     if key.labels is None:
         return class_name(key)
-    labels = ",".join(map(_hexadecimal, key.labels or [None]))
+    labels = ",".join(map(hexadecimal, key.labels or [None]))
     return from_text(_decoded(f"element_at(split('{labels}', ','), {class_name(key)}::INTEGER)"), key.form)
 
 
@@ -340,10 +346,6 @@ def _classes(key: ClassOf) -> str:
     listed = ", ".join(f"{value} AS {column}" for value, column in zip(values, columns, strict=True))
     on = " AND ".join(f"{scalar_sql(each)} <=> {column}" for each, column in zip(key.subjects, columns, strict=True))
     return f" JOIN (SELECT {listed}, min(n::BIGINT) AS {name} FROM {rows} GROUP BY {', '.join(values)}) ON {on}"
-
-
-def _hexadecimal(text: str | None) -> str:
-    return "-" if text is None else text.encode().hex()
 
 
 def _decoded(item: str) -> str:

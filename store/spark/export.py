@@ -62,12 +62,12 @@ class Export:
         select = converted_sql(self._mirror)
 
         def open_file(session: Session) -> pyarrow.parquet.ParquetWriter:
-            schema = for_spark(session, f"WITH batch AS ({no_fields_sql(self._mirror)}) {select}").schema
+            schema = for_spark(session, f"WITH batch AS ({no_fields_sql(self._mirror)}) {select}").read_all().schema
             return stack.enter_context(self._location.writer(self._directory, f"part-{start:010}", schema))
 
         def append(decode: Callable[[], pyarrow.Table], session: Session) -> int:
             with registered(session, {"batch": decode()}):
-                writer.write_table(rows := for_spark(session, select))
+                writer.write_table(rows := for_spark(session, select).read_all())
             return rows.num_rows
 
         async def take(decode: Callable[[], pyarrow.Table]) -> int:

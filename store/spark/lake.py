@@ -1,11 +1,12 @@
-"""A workspace whose tables are layers of Parquet files, and whose selects run on Spark. It blocks."""
+"""A workspace whose tables are layers of Parquet files. It blocks.
+
+Spark builds them and answers queries. A step of upkeep runs in the proxy instead if all that it reads is small.
+"""
 
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain
-from typing import TYPE_CHECKING, Any
 
 import pyarrow
 
@@ -13,14 +14,14 @@ from catalog.tables import quote_identifier
 from catalog.types import Kind
 from rewriter.scalars import Nested, Stored
 from rewriter.wide_table import Rollup
-from store import dialect as duckdb_dialect
-from store.engine import MAX_RESULT_CHARACTERS, EngineError, Lent, ResultTooLarge, Session, registered
+from store.engine import EngineError, ResultTooLarge, Session, registered
 from store.joins import Joins
 from store.layout import Layout
 from store.mirror import Mirror, select_list
 from store.rollups import columns_of_rollup, order_by_keys
 from store.spark import dialect
-from store.spark.arrow import Stream, for_spark, type_sql
+from store.spark.arrow import Stream, type_sql
+from store.spark.cluster import Call
 from store.spark.layers import (
     NUMBER,
     Layer,
@@ -33,71 +34,74 @@ from store.spark.layers import (
     view_name,
 )
 from store.spark.location import Files, Location
-from store.workspace import Test, Workspace
-
-if TYPE_CHECKING:
-    from store.spark.cluster import Call
+from store.spark.sites import Local, Remote, Site
+from store.standard_sql import Portable
+from store.workspace import Workspace
 
 REPLICA_ROWS = 1_000_000  # A roll-up is in the embedded engine too if, and only if, its count is at most this.
 
 _TABLE = re.compile(r"\b(?:wide|mirror)_[0-9a-f]{12}(?:_rollup\w+)?\b")
-_MOST_PULLED_BYTES = 4 * MAX_RESULT_CHARACTERS
 
 
 class Lake(Workspace):
-    """`pin` keeps a directory from being collected until the job has ended."""
+    """`pin` keeps a directory from being collected until the job has ended. Up to `local_rows` are small."""
 
-    def __init__(self, session: Session, call: "Call", location: Location, pin: Callable[[str], None]) -> None:
+    def __init__(
+        self, session: Session, call: Call, location: Location, pin: Callable[[str], None], local_rows: int
+    ) -> None:
+        def new_directory() -> str:
+            pin(directory := location.new_directory())
+            return directory
+
         super().__init__(session)
-        self._call, self._location, self._pin = call, location, pin
+        self.local, self.remote = Local(session, location, new_directory), Remote(call, location, new_directory)
+        self._pin, self._local_rows = pin, local_rows
         self._views: dict[str, Sequence[Files]] = {}
 
     def begin(self) -> None:
         """A transaction sees one manifest however long it takes, so all that this names must stay."""
         super().begin()
-        for layer in (layer for layers in all_layers(self.session).values() for layer in layers):
-            for files in layer.files:
-                self._pin(files.directory)
+        for layers in all_layers(self.session).values():
+            self._pinned(layers)
 
     def interrupt(self) -> None:
-        self._call.stop()
+        self.remote.call.stop()
         super().interrupt()
 
-    def rows(self, select: str) -> list[tuple[Any, ...]]:
-        columns = self._call.collect(*self._resolved(select), _MOST_PULLED_BYTES).columns
-        return list(zip(*(each.to_pylist() for each in columns), strict=True))
+    def counts(self, select: Portable) -> tuple[int, ...]:
+        site = self._site_for(select)
+        (row,) = site.rows(*self._resolved(select(site.dialect)))
+        return row
 
     def pulled(self, select: str) -> AbstractContextManager[str]:
         """They come by way of files, a batch at a time."""
-        return self.lent(self.write(select))
-
-    def collected(self, select: str, limit: int) -> AbstractContextManager[str]:
-        """Like `pulled`, for a few rows. Raises ResultTooLarge if they exceed the limit."""
-        table = self._call.collect(*self._resolved(f"SELECT * FROM ({select}) LIMIT {limit + 1}"), _MOST_PULLED_BYTES)
-        if table.num_rows > limit:
-            raise ResultTooLarge
-        return self._lent(Stream(table.schema, table.to_batches))
+        return self.lent(self.write(select, site=self.remote))
 
     @contextmanager
-    def matching(self, mirror: Mirror, test: Test, limit: int, *, is_likely_more: bool) -> Iterator[str]:
-        """Statements wait for these, so DuckDB reads a small mirror's files itself."""
-        layers = self.layers(mirror.name)
-        if sum(files.rows for layer in layers for files in layer.files) > REPLICA_ROWS:
+    def collected(self, select: str, limit: int) -> Iterator[str]:
+        """Like `pulled`, for a few rows. Raises ResultTooLarge if they exceed the limit."""
+        table = self.remote.collect(*self._resolved(f"SELECT * FROM ({select}) LIMIT {limit + 1}"))
+        if table.num_rows > limit:
+            raise ResultTooLarge
+        with registered(self.session, {(name := _new_name()): Stream(table.schema, table.to_batches)}):
+            yield name
+
+    @contextmanager
+    def matching(self, mirror: Mirror, test: Portable, limit: int, *, is_likely_more: bool) -> Iterator[str]:
+        if self.is_small(self.files(mirror.name)):
+            with self.opened(mirror.name, mirror.stored.values()) as relation:
+                yield f"(FROM {relation} WHERE {test(self.local.dialect)})"
+        else:
             with self.collected(f"SELECT * FROM {mirror.name} WHERE {test(dialect)}", limit) as relation:
                 yield relation
-            return
-        merged, views = merged_sql(base := self.base(mirror.name), layers)
-        listed = _in_duckdb(base, mirror.stored.values())
-        with registered(self.session, {name: self._stream(*files) for name, files in views.items()}):
-            yield f"(FROM (SELECT {listed} FROM {merged}) WHERE {test(duckdb_dialect)})"
 
     def evaluated(self, nested: Nested) -> AbstractContextManager[str]:
         if nested.query.tables.issubset(self.replicas()):
-            return nullcontext(duckdb_dialect.nested_sql(nested))
+            return nullcontext(self.local.dialect.nested_sql(nested))
         return self.pulled(f"SELECT * FROM {dialect.nested_sql(nested)}")
 
     def create(self, table: str, select: str, order: Sequence[str] = ()) -> int:
-        rows = self.write(select, order)
+        rows = self.write(select, order, self.remote)
         add_layer(self.session, Layer(table, 0, next_number(self.session), rows, order=tuple(order)))
         return rows.rows
 
@@ -110,7 +114,7 @@ class Lake(Workspace):
         self.session.execute(f"DROP TABLE IF EXISTS {rollup.table}")
         if rows <= REPLICA_ROWS:
             self.download(
-                f"TABLE {rollup.table}", self.base(rollup.table), columns_of_rollup(rollup), order_by_keys(rollup)
+                f"TABLE {rollup.table}", self._base(rollup.table), columns_of_rollup(rollup), order_by_keys(rollup)
             )
         return rows
 
@@ -118,24 +122,24 @@ class Lake(Workspace):
         return {name for (name,) in self.session.execute("SHOW TABLES").fetchall()}
 
     def bytes_used(self, tables: Iterable[str]) -> int:
-        return sum(files.size for table in tables for layer in self.layers(table) for files in layer.files)
+        return sum(files.size for table in tables for files in self.files(table))
 
     def layers(self, table: str) -> list[Layer]:
         layers = layers_of(self.session, table)
         if not layers or layers[0].first:
             raise EngineError(f"{table} does not exist")
-        for files in (files for layer in layers for files in layer.files):
-            self._pin(files.directory)
-        return layers
+        return self._pinned(layers)
 
-    def base(self, table: str) -> Files:
-        rows = self.layers(table)[0].rows
-        assert rows
-        return rows
+    def files(self, table: str) -> list[Files]:
+        return [files for layer in self.layers(table) for files in layer.files]
+
+    def is_small(self, sets: Iterable[Files]) -> bool:
+        return sum(files.rows for files in sets) <= self._local_rows
 
     def relation(self, table: str, layers: Sequence[Layer] | None = None) -> str:
         """Of the table as it is now, or of some of its layers alone. Later changes do not affect it."""
-        sql, views = merged_sql(self.base(table), self.layers(table) if layers is None else layers)
+        current = self.layers(table)
+        sql, views = merged_sql(current[0].files[0].schema, current if layers is None else layers)
         self._views |= views
         return sql
 
@@ -143,33 +147,32 @@ class Lake(Workspace):
         self._views[name := view_name(files)] = files
         return name
 
-    def write(self, select: str, order: Sequence[str] = ()) -> Files:
-        """Sorted rows are split into files by ranges, which readers skip by their statistics."""
+    def write(self, select: str | Portable, order: Sequence[str] = (), site: Site | None = None) -> Files:
+        """Without a site, a text must be one that both engines read alike.
+
+        Spark splits sorted rows into files by ranges, which readers skip by their statistics.
+        """
+        portable = _portable(select)
+        site = site or self._site_for(portable)
+        sql = portable(site.dialect)
         if order:
-            select = f"SELECT * FROM ({select}) ORDER BY {', '.join(map(quote_identifier, order))}"
-        directory, rows = self._call.write(*self._resolved(select), self._new_directory)
-        if (files := self._location.seal(directory)).rows != rows:
-            raise EngineError(f"only {files.rows} of the {rows} rows that Spark wrote are in the cache location")
-        return files
+            sql = f"SELECT * FROM ({sql}) ORDER BY {', '.join(map(quote_identifier, order))}"
+        return site.write(*self._resolved(sql))
 
-    def write_delta(self, table: str, select: str, number: int, columns: Iterable[str] | None = None) -> Files:
+    def write_delta(
+        self,
+        table: str,
+        select: str | Portable,
+        number: int,
+        columns: Iterable[str] | None = None,
+        site: Site | None = None,
+    ) -> Files:
         """A layer's rows, or with `columns` its deletes, in the types of the table's base."""
-        schema = self._delta_schema(table, columns)
-        values = {each.name: quote_identifier(each.name) for each in schema} | {NUMBER: str(number)}
-        listed = select_list({each.name: f"CAST({values[each.name]} AS {type_sql(each.type)})" for each in schema})
-        return self.write(f"SELECT {listed} FROM ({select})")
-
-    def upload(self, select: str, schema: pyarrow.Schema | None = None) -> Files:
-        """This and the next take a select in DuckDB, and need no job."""
-        rows, directory = for_spark(self.session, select), self._new_directory()
-        with self._location.writer(directory, "part", schema or rows.schema) as writer:
-            writer.write_table(rows.cast(schema or rows.schema))
-        return self._location.seal(directory)
-
-    def upload_delta(self, table: str, select: str, number: int, columns: Iterable[str] | None = None) -> Files:
-        schema = self._delta_schema(table, columns)
-        listed = select_list({name: quote_identifier(name) for name in schema.names} | {NUMBER: str(number)})
-        return self.upload(f"SELECT {listed} FROM ({select})", schema)
+        base = self._base(table).schema
+        fields = map(base.field, base.names if columns is None else columns)
+        casts = {each.name: f"CAST({quote_identifier(each.name)} AS {type_sql(each.type)})" for each in fields}
+        listed = select_list(casts | {NUMBER: f"CAST({number} AS BIGINT)"})
+        return self.write(lambda spoken: f"SELECT {listed} FROM ({_portable(select)(spoken)})", site=site)
 
     def add_delta(self, table: str, number: int, rows: Files | None, deletes: Files | None) -> Layer:
         rows, deletes = (each if each and each.rows else None for each in (rows, deletes))
@@ -178,20 +181,34 @@ class Lake(Workspace):
             add_layer(self.session, layer)
         return layer
 
-    def lent(self, files: Files) -> AbstractContextManager[str]:
+    @contextmanager
+    def lent(self, files: Files) -> Iterator[str]:
         """As a relation that DuckDB can read."""
-        return self._lent(self._stream(files))
+        with self.local.reading({(name := _new_name()): [files]}):
+            yield name
+
+    @contextmanager
+    def opened(self, table: str, columns: Iterable[Stored]) -> Iterator[str]:
+        """Likewise a whole table, in DuckDB's own types."""
+        layers = self.layers(table)
+        merged, views = merged_sql(schema := layers[0].files[0].schema, layers)
+        with self.local.reading(views):
+            yield f"(SELECT {_in_duckdb(schema, columns)} FROM {merged})"
 
     def download(self, target: str, files: Files, columns: Iterable[Stored], order_by: str = "") -> None:
         """Into the embedded engine."""
         with self.lent(files) as relation:
-            select = f"SELECT {_in_duckdb(files, columns)} FROM {relation}{order_by}"
+            select = f"SELECT {_in_duckdb(files.schema, columns)} FROM {relation}{order_by}"
             self.session.execute(f"CREATE OR REPLACE {target} AS {select}")
 
     def with_inputs(self, select: str, inputs: Mapping[str, pyarrow.Table]) -> str:
         """The tables are all text."""
         named = (f"{name} AS {dialect.texts_sql(table.to_pydict())}" for name, table in inputs.items())
         return f"WITH {', '.join(named)} {select}" if inputs else select
+
+    def _site_for(self, select: Portable) -> Site:
+        _, views = self._resolved(select(dialect))
+        return self.local if self.is_small({files for sets in views.values() for files in sets}) else self.remote
 
     def _resolved(self, select: str) -> tuple[str, Views]:
         """With each table that it names defined. A name in a literal is no harm, as it need not exist."""
@@ -200,26 +217,25 @@ class Lake(Workspace):
             select = f"WITH {', '.join(named)} SELECT * FROM ({select})"
         return select, {name: files for name, files in self._views.items() if name in select}
 
-    def _delta_schema(self, table: str, columns: Iterable[str] | None) -> pyarrow.Schema:
-        base = self.base(table).schema
-        fields = map(base.field, base.names if columns is None else columns)
-        return pyarrow.schema([*fields, pyarrow.field(NUMBER, pyarrow.int64())])
+    def _base(self, table: str) -> Files:
+        return self.layers(table)[0].files[0]
 
-    def _stream(self, *files: Files) -> Stream:
-        return Stream(files[0].schema, lambda: chain.from_iterable(map(self._location.batches, files)))
-
-    def _new_directory(self) -> str:
-        self._pin(directory := self._location.new_directory())
-        return directory
-
-    @contextmanager
-    def _lent(self, rows: Lent) -> Iterator[str]:
-        with registered(self.session, {(name := f"pulled_{secrets.token_hex(4)}"): rows}):
-            yield name
+    def _pinned(self, layers: list[Layer]) -> list[Layer]:
+        for files in (files for layer in layers for files in layer.files):
+            self._pin(files.directory)
+        return layers
 
 
-def _in_duckdb(files: Files, columns: Iterable[Stored]) -> str:
+def _portable(select: str | Portable) -> Portable:
+    return (lambda _: select) if isinstance(select, str) else select
+
+
+def _new_name() -> str:
+    return f"pulled_{secrets.token_hex(4)}"
+
+
+def _in_duckdb(schema: pyarrow.Schema, columns: Iterable[Stored]) -> str:
     """A select list. Spark holds a uuid as text, and `columns` says which those are."""
     uuids = {each.name for each in columns if each.form.kind is Kind.UUID}
-    names = [name for name in files.schema.names if name != NUMBER]
+    names = [name for name in schema.names if name != NUMBER]
     return select_list({name: quote_identifier(name) + "::UUID" * (name in uuids) for name in names}) or "1"

@@ -8,11 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import pyarrow
 from pydantic import ConfigDict, TypeAdapter
 
 from catalog.tables import quote_identifier
 from store.digest import digest
 from store.engine import Session, count
+from store.mirror import select_list
+from store.spark.arrow import type_sql
 from store.spark.location import Files
 
 NUMBER = "#delta"  # In a delta's files, the column with its number.
@@ -90,16 +93,17 @@ def view_name(files: Sequence[Files]) -> str:
     return f"view_{digest([each.directory for each in files])[:16]}"
 
 
-def merged_sql(base: Files, layers: Sequence[Layer]) -> tuple[str, Views]:
+def merged_sql(base: pyarrow.Schema, layers: Sequence[Layer]) -> tuple[str, Views]:
     """The rows that these layers of a table leave, as a relation with the columns of its base. For either engine."""
-    columns = ", ".join(map(quote_identifier, base.schema.names))
+    columns = ", ".join(map(quote_identifier, base.names))
     bases = [each.rows for each in layers if each.rows and not each.first]
     added = [each.rows for each in layers if each.rows and each.first]
     deletes = [each.deletes for each in layers if each.deletes]
     parts = [f'SELECT {columns}, 0::BIGINT AS "{NUMBER}" FROM {view_name(bases)}'] * bool(bases)
     parts += [f'SELECT {columns}, "{NUMBER}" FROM {view_name(added)}'] * bool(added)
     if not parts:
-        return f"(SELECT * FROM {view_name([base])} WHERE FALSE)", {view_name([base]): [base]}
+        nulls = select_list({each.name: f"CAST(NULL AS {type_sql(each.type)})" for each in base})
+        return f"(SELECT {nulls} WHERE FALSE)", {}
     source, hint = f"({' UNION ALL '.join(parts)}) held", ""
     if deletes:
         keys = [quote_identifier(name) for name in deletes[0].schema.names if name != NUMBER]

@@ -1,6 +1,7 @@
 """The shared folder or bucket. It holds sets of Parquet files, each in a directory that is written once. It blocks."""
 
 import os
+import re
 import secrets
 import stat
 from collections.abc import Iterator
@@ -14,8 +15,22 @@ import pyarrow
 import pyarrow.fs
 import pyarrow.parquet
 
+from store.engine import EngineError
+
 _PREFIX = "files_"
 _BATCH_ROWS = 65_536
+# In Spark's messages or Arrow's. Any other failure may be the network's, and the file whole.
+DAMAGE = re.compile(
+    r"PATH_NOT_FOUND|FILE_NOT_EXIST|checksum|page ?header|not a Parquet file|corrupt|EOFException", re.I
+)
+
+
+class Damaged(EngineError):
+    """Its text names the directories."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__("a file in the cache location is missing or damaged")
+        self.directories = set(re.findall(f"{_PREFIX}[0-9a-f]+", text))
 
 
 @dataclass(frozen=True)
@@ -90,12 +105,25 @@ class Location:
         return Files(directory, names, rows, size, schema.serialize().to_pybytes())
 
     def batches(self, files: Files) -> Iterator[pyarrow.RecordBatch]:
-        for name in files.names:
-            path = f"{self._root}/{files.directory}/{name}"
-            with pyarrow.parquet.ParquetFile(
-                path, filesystem=self._filesystem, page_checksum_verification=True
-            ) as file:
-                yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+        """Raises Damaged, at the latest after the last."""
+        rows = 0
+        try:
+            for name in files.names:
+                path = f"{self._root}/{files.directory}/{name}"
+                with pyarrow.parquet.ParquetFile(
+                    path, filesystem=self._filesystem, page_checksum_verification=True
+                ) as file:
+                    for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+                        rows += batch.num_rows
+                        yield batch
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or DAMAGE.search(str(error)):
+                raise Damaged(files.directory) from error
+            raise
+        except pyarrow.ArrowInvalid as error:
+            raise Damaged(files.directory) from error
+        if rows != files.rows:
+            raise Damaged(files.directory)
 
     def directories(self) -> set[str]:
         listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(self._root, allow_not_found=True))

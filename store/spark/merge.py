@@ -1,9 +1,10 @@
 """Writing a batch of transactions into a copy, as one more delta of each table that they change. It blocks.
 
-The rule is that of `store.upkeep.merge`. The proxy writes the mirrors' deltas, and Spark joins the wide table's.
+The rule is that of `store.upkeep.merge`. Only the steps that read a large table become jobs on the cluster: new facts
+that join small dimensions need none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -21,11 +22,12 @@ from store.spark import dialect
 from store.spark.lake import REPLICA_ROWS, Lake
 from store.spark.layers import Layer, next_number
 from store.spark.location import Files
+from store.standard_sql import Dialect
 from store.upkeep.changes import Changes, Decoder, Truncation
-from store.upkeep.fit import fitted, may_reach_old_facts, same_storage
+from store.upkeep.fit import admitted, may_reach_old_facts
 from store.upkeep.merge import listed_rows
 from store.upkeep.versions import next_copy
-from store.warehouse import Merged, Outgrown
+from store.warehouse import Merged
 
 
 @dataclass(slots=True)
@@ -45,14 +47,12 @@ def merge(lake: Lake, copy: Copy, transactions: Sequence[Transaction], decoder: 
     layout, changes = copy.layout, dict[int, _Change]()
     for batch in decoder.batches(layout, transactions):
         oid = batch.table if isinstance(batch, Truncation) else batch.mirror.table.oid
-        change = changes.setdefault(oid, _Change(lake.relation(layout.mirrors[oid].name)))
+        change = changes[oid] = changes.get(oid) or _Change(lake.relation(layout.mirrors[oid].name))
         if isinstance(batch, Truncation):
             change.layers.append(_truncate(lake, layout.mirrors[oid], batch.leaf))
             change.only_new = False
         else:
-            earlier, layout = layout, fitted(layout, oid, batch.columns())
-            if not same_storage(earlier, layout):
-                raise Outgrown
+            layout = admitted(layout, batch)
             change.layers.append(_apply(lake, batch))
             change.only_new &= batch.only_new
 
@@ -82,10 +82,11 @@ def _apply(lake: Lake, changes: Changes) -> Layer:
     staged = f"SELECT {select_list(columns | carried)} FROM batch"
     with registered(lake.session, {"batch": changes.rows}):
         is_append = changes.only_new or (mirror.is_bag and all(changes.rows["present"].to_pylist()))
-        deletes = None if is_append else lake.upload_delta(table, staged, number, mirror.identity)
+        deletes = None if is_append else lake.write_delta(table, staged, number, mirror.identity, lake.local)
         if not flags and (is_append or not mirror.is_bag):
-            return lake.add_delta(table, number, lake.upload_delta(table, f"{staged} WHERE present", number), deletes)
-        batch = lake.view(lake.upload(staged))
+            rows = lake.write_delta(table, f"{staged} WHERE present", number, site=lake.local)
+            return lake.add_delta(table, number, rows, deletes)
+        batch = lake.view(lake.write(staged, site=lake.local))
     select = _bag_rows(mirror, batch) if mirror.is_bag else _filled_rows(mirror, batch, flags)
     return lake.add_delta(table, number, lake.write_delta(table, select, number), deletes)
 
@@ -93,7 +94,7 @@ def _apply(lake: Lake, changes: Changes) -> Layer:
 def _bag_rows(mirror: Mirror, batch: str) -> str:
     """All the copies that are left of each row that came or went."""
     listed = select_list({name: name for name in mirror.conversions()} | {"present": "TRUE"})
-    old = f"SELECT {listed} FROM {mirror.name} LEFT SEMI JOIN {batch} USING ({', '.join(mirror.identity)})"
+    old = f"SELECT {listed} FROM {mirror.name} old SEMI JOIN {batch} USING ({', '.join(mirror.identity)})"
     new = f"SELECT {listed} FROM {batch} WHERE"
     return f"({old} UNION ALL {new} present) EXCEPT ALL {new} NOT present"
 
@@ -121,7 +122,7 @@ def _differing(lake: Lake, mirror: Mirror, change: _Change) -> Files:
     if not change.deletes:
         return lake.write(new)
     same = same_row("old", "gone", {name: name for name in mirror.identity})
-    old = f"SELECT * FROM {change.before} old LEFT SEMI JOIN {lake.view(*change.deletes)} gone ON {same}"
+    old = f"SELECT * FROM {change.before} old SEMI JOIN {lake.view(*change.deletes)} gone ON {same}"
     return lake.write(f"({old} EXCEPT ALL {new}) UNION ALL ({new} EXCEPT ALL {old})")
 
 
@@ -129,24 +130,28 @@ def _affected(
     lake: Lake, layout: Layout, changes: dict[int, _Change], differing: dict[int, Files]
 ) -> tuple[Joins | None, list[str]]:
     """The affected facts as they now are, and selects of the keys whose wide rows must go."""
-    fact, keys, reaching = layout.mirror(0), [], []
+    fact, keys, reaching = layout.mirror(0), [], {}
     identity = ", ".join(f"r0.{name}" for name in fact.identity)
     if own := changes.get(fact.table.oid):
         keys = [f"SELECT {identity} FROM {lake.view(*own.deletes)} r0"] if own.deletes else []
     for role in range(1, len(layout.shape.roles)):
         files = differing.get(oid := layout.mirror(role).table.oid)
         if files and files.rows and may_reach_old_facts(layout, role, only_new=changes[oid].only_new):
-            reaching.append(f"SELECT {identity} {Joins(layout).reaching(role, lake.view(files))}")
+            reaching[role] = lake.view(files)
     facts = lake.relation(fact.name, own.layers if own else [])
     if reaching:
-        reached = lake.view(lake.write(" UNION ALL ".join(reaching)))
+        reached = lake.view(lake.write(partial(_reached_sql, layout, reaching)))
         keys.append(f"SELECT {identity} FROM {reached} r0")
         on = f"{reached} reached ON {same_row('r0', 'reached', {name: name for name in fact.identity})}"
-        both = (
-            f"SELECT * FROM {fact.name} r0 LEFT SEMI JOIN {on} UNION ALL SELECT * FROM {facts} r0 LEFT ANTI JOIN {on}"
-        )
+        both = f"SELECT * FROM {fact.name} r0 SEMI JOIN {on} UNION ALL SELECT * FROM {facts} r0 ANTI JOIN {on}"
         facts = lake.view(lake.write(both))
     return Joins(layout, {0: facts}) if own or reaching else None, keys
+
+
+def _reached_sql(layout: Layout, changed: Mapping[int, str], spoken: Dialect) -> str:
+    """The keys of the facts that reach these rows, which are given by role."""
+    identity, joins = ", ".join(f"r0.{name}" for name in layout.mirror(0).identity), Joins(layout).written_in(spoken)
+    return " UNION ALL ".join(f"SELECT {identity} {joins.reaching(*each)}" for each in changed.items())
 
 
 def _rejoin(lake: Lake, layout: Layout, affected: Joins, keys: Sequence[str]) -> tuple[Files | None, Files]:
@@ -157,8 +162,8 @@ def _rejoin(lake: Lake, layout: Layout, affected: Joins, keys: Sequence[str]) ->
         select = f"SELECT {renamed} FROM ({' UNION ALL '.join(keys)})"
         deletes = lake.write_delta(table, select, number, layout.identity.values())
         same = " AND ".join(f'old."{name}" = gone."{name}"' for name in layout.identity.values())
-        lost = lake.write(f"SELECT * FROM {table} old LEFT SEMI JOIN {lake.view(deletes)} gone ON {same}")
-    gained = lake.write_delta(table, affected.wide_rows(), number)
+        lost = lake.write(f"SELECT * FROM {table} old SEMI JOIN {lake.view(deletes)} gone ON {same}")
+    gained = lake.write_delta(table, lambda spoken: affected.written_in(spoken).wide_rows(), number)
     lake.add_delta(table, number, gained, deletes)
     return lost, gained
 
@@ -168,7 +173,7 @@ def _regroup(lake: Lake, copy: Copy, lost: Files | None, gained: Files | None, l
     assert gained
     session, replicas, done = lake.session, set(lake.replicas()), list[Rollup]()
     changed = {name: files for name, files in (("lost", lost), ("gained", gained)) if files}
-    if is_small := sum(files.rows for files in changed.values()) <= REPLICA_ROWS:
+    if is_small := lake.is_small(changed.values()):
         for name, files in changed.items():
             lake.download(f"TEMP TABLE {name}", files, layout.wide.stored.values())
     columns = select_list({name: f'"{name}"' for name in layout.outputs})
@@ -177,14 +182,13 @@ def _regroup(lake: Lake, copy: Copy, lost: Files | None, gained: Files | None, l
     for rollup in layout.wide.rollups:
         table, number, keys = rollup.table, next_number(session), [key.name for key in rollup.keys.values()]
         here = Regrouping(layout, rollup, done, "lost" if lost else None, "gained")
-        if is_small and {table, *(here.recomputation.tables if here.recomputation else ())} <= replicas:
-            here.stage(session)
-            deletes = lake.upload_delta(table, "FROM touched", number, keys)
-            rows = lake.upload_delta(table, "FROM regrouped", number)
+        if is_small and table in replicas and _stage_locally(lake, here, replicas):
+            deletes = lake.write_delta(table, "FROM touched", number, keys, lake.local)
+            rows = lake.write_delta(table, "FROM regrouped", number, site=lake.local)
         else:
             there = replace(here, lost=remote.get("lost"), gained=remote["gained"])
-            deletes = lake.write_delta(table, there.touched_sql(dialect), number, keys)
-            rows = lake.write_delta(table, there.regrouped_sql(dialect, lake.view(deletes)), number)
+            deletes = lake.write_delta(table, there.touched_sql(dialect), number, keys, lake.remote)
+            rows = lake.write_delta(table, there.regrouped_sql(dialect, lake.view(deletes)), number, site=lake.remote)
             if table in replicas:
                 lake.download("TEMP TABLE touched", deletes, rollup.keys.values())
                 lake.download("TEMP TABLE regrouped", rows, columns_of_rollup(rollup))
@@ -198,3 +202,16 @@ def _regroup(lake: Lake, copy: Copy, lost: Files | None, gained: Files | None, l
     for name in (*changed, "touched", "regrouped"):
         session.execute(f"DROP TABLE IF EXISTS temp.{name}")
     return {rollup.table: rollup.rows for rollup in done}
+
+
+def _stage_locally(lake: Lake, regrouping: Regrouping, replicas: Collection[str]) -> bool:
+    """False if its groups must be computed again from a large table."""
+    wide, source = regrouping.layout.wide, regrouping.recomputation
+    if source is None or source.table in replicas:
+        regrouping.stage(lake.session)
+    elif source.table == wide.table and lake.is_small(lake.files(wide.table)):
+        with lake.opened(wide.table, wide.stored.values()) as relation:
+            replace(regrouping, relations={wide.table: relation}).stage(lake.session)
+    else:
+        return False
+    return True

@@ -29,13 +29,13 @@ from store.engine import (
 from store.mirror import Mirror
 from store.replication.spool import Transaction
 from store.spark import dialect
-from store.spark.cluster import Call, Cluster, Damaged, Interrupted
+from store.spark.cluster import Call, Cluster
 from store.spark.collector import Collector
 from store.spark.compaction import compact_one
 from store.spark.export import Export
 from store.spark.lake import REPLICA_ROWS, Lake
 from store.spark.layers import Layer, add_layer, all_layers, create_manifest, in_force, next_number
-from store.spark.location import Location
+from store.spark.location import Damaged, Location
 from store.spark.merge import merge
 from store.upkeep.changes import Decoder
 from store.upstream import Upstream
@@ -46,26 +46,25 @@ _log = logging.getLogger(__name__)
 
 _JOB_SECONDS = 0.3
 _QUERY_THREADS, _UPKEEP_THREADS = 16, 8  # They only wait, and the embedded engine's own must not.
-_PROBE_SECONDS, _TIDY_SECONDS, _RETRY_SECONDS = 1, 5, 60
-_MERGE_RETRIES = 10
+_PROBE_SECONDS, _COMPACT_SECONDS, _COLLECT_SECONDS, _RETRY_SECONDS = 1, 1, 5, 60
 _RESULT = "result"
+_ONE_TASK = "SELECT id FROM range(1)"
 
 
 class SparkWarehouse(Warehouse):
     dialect = dialect
     codes_text = False  # Parquet has dictionaries of its own.
-    merge_seconds, patience = 30, 20
+    merge_seconds, merge_retries, patience = 30, 10, 20
 
-    def __init__(self, engine: Engine, upstream: Upstream, url: str, location: Location) -> None:
+    def __init__(self, engine: Engine, upstream: Upstream, url: str, location: Location, local_rows: int) -> None:
         super().__init__(engine)
         self.place = location.url
-        self._upstream, self._location = upstream, location
+        self._upstream, self._location, self._local_rows = upstream, location, local_rows
         self._cluster, self._collector = Cluster(url, location), Collector(location)
         self._readers = ThreadPoolExecutor(_QUERY_THREADS, "spark-query")
         self._keepers = ThreadPoolExecutor(_UPKEEP_THREADS, "spark-upkeep")
         self._loop = asyncio.get_running_loop()
         self._fetching = 0
-        self._failures: dict[str, int] = {}  # Of merges, running, by wide table.
         engine.on_open = create_manifest
 
     @property
@@ -116,24 +115,16 @@ class SparkWarehouse(Warehouse):
 
     async def check(self) -> None:
         with suppress(EngineBusy):
-            await Job(self._readers, self._impatient, lambda lake: lake.rows("SELECT id FROM range(1)")).result()
+            await Job(self._readers, self._impatient, lambda lake: lake.remote.rows(_ONE_TASK, {})).result()
 
     def merge(
         self, space: Workspace, copy: Copy, transactions: Sequence[Transaction], decoder: Decoder, log: str | None
     ) -> Merged:
-        """There is never a log: compaction restores the order. A failure is first taken for a passing one."""
+        """There is never a log: compaction restores the order."""
         assert isinstance(space, Lake)
         if problem := self.problem:
             raise EngineUnreachable(problem)
-        failures = self._failures.pop(table := copy.layout.table, 0)
-        try:
-            return merge(space, copy, transactions, decoder)
-        except (EngineError, OSError) as error:
-            if isinstance(error, Damaged | Interrupted | EngineUnreachable) or failures == _MERGE_RETRIES:
-                raise
-            _log.warning('could not merge into cache "%s", and will try again: %s', copy.layout.name, error)
-            self._failures[table] = failures + 1
-            raise EngineUnreachable(str(error)) from error
+        return merge(space, copy, transactions, decoder)
 
     async def drop(self, is_unused: Callable[[str], bool]) -> None:
         await self.engine.load(partial(self._collector.drop, is_unused))
@@ -158,7 +149,7 @@ class SparkWarehouse(Warehouse):
 
     async def _compact(self) -> None:
         while True:
-            await asyncio.sleep(_TIDY_SECONDS)
+            await asyncio.sleep(_COMPACT_SECONDS)
             try:
                 while not self.problem and await Job(self._keepers, self._lake, compact_one).result():
                     pass
@@ -170,7 +161,7 @@ class SparkWarehouse(Warehouse):
 
     async def _collect(self) -> None:
         while True:
-            await asyncio.sleep(_TIDY_SECONDS)
+            await asyncio.sleep(_COLLECT_SECONDS)
             try:
                 await Job(self._keepers, self.engine.connection, self._collector.collect).result()
             except EngineError as error:
@@ -187,7 +178,7 @@ class SparkWarehouse(Warehouse):
     def _lake(self, *, is_patient: bool = True) -> Iterator[Lake]:
         with self._collector.pins() as pin, self.engine.connection() as session:
             try:
-                yield Lake(session, Call(self._cluster, is_patient=is_patient), self._location, pin)
+                yield Lake(session, Call(self._cluster, is_patient=is_patient), self._location, pin, self._local_rows)
             except Damaged as damage:
                 self._loop.call_soon_threadsafe(self.on_tables_lost, _tables_in(damage.directories, session))
                 raise

@@ -13,7 +13,11 @@ from store.dialect import type_sql
 from store.dictionary import MAX_VALUE_LENGTH, MAX_VALUES, Dictionary
 from store.forms import Profile, widened
 from store.layout import Layout
-from store.upkeep.changes import Texts
+from store.upkeep.changes import Changes, Texts
+
+
+class Outgrown(Exception):
+    """A value needs another type of column. The copy must be reshaped first."""
 
 
 def fitted(layout: Layout, table: int, columns: Mapping[str, Texts]) -> Layout:
@@ -34,6 +38,14 @@ def fitted(layout: Layout, table: int, columns: Mapping[str, Texts]) -> Layout:
     return replace(layout, mirrors=mirrors, dictionaries=dictionaries)
 
 
+def admitted(layout: Layout, changes: Changes) -> Layout:
+    """Fitted to these changes. Raises Outgrown if its tables cannot hold them as they are."""
+    wider = fitted(layout, changes.mirror.table.oid, changes.columns())
+    if not _same_storage(layout, wider):
+        raise Outgrown
+    return wider
+
+
 def _widened(form: Form, texts: Texts) -> Profile:
     if form.kind is Kind.INTEGER:  # Only the extremes count.
         extremes = pyarrow.compute.min_max(texts.cast(pyarrow.int64())).values()
@@ -45,8 +57,7 @@ def _distinct(texts: Texts) -> list[str]:
     return cast(list[str], texts.unique().drop_null().to_pylist())
 
 
-def same_storage(old: Layout, new: Layout) -> bool:
-    """Whether the tables that hold one can hold the other as they are."""
+def _same_storage(old: Layout, new: Layout) -> bool:
     return (
         old.dictionaries.keys() == new.dictionaries.keys()
         and [term is None for term in old.conditions] == [term is None for term in new.conditions]

@@ -22,17 +22,18 @@ from store.snapshot import Snapshot
 from store.upkeep import recluster
 from store.upkeep.changes import BATCH_CHANGES, Decoder, Row
 from store.upkeep.delta import MAX_CHANGES, Delta, Unmerged
+from store.upkeep.fit import Outgrown
 from store.upkeep.indexes import Indexes
 from store.upkeep.reshape import reshape
 from store.view import View
-from store.warehouse import Outgrown, Warehouse
+from store.warehouse import Warehouse
 from store.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 _MOST_PAUSE_SECONDS = 0.5
 _IN_USE_SECONDS = 60  # For this long after a statement, the delta is kept ready for the next.
-_RETRY_SECONDS, _UNREACHABLE_SECONDS = 0.25, 2
+_RETRY_SECONDS, _FAILED_MERGE_SECONDS = 0.25, 2
 _REST_PER_SORT = 10  # Times as long as the last sort took.
 
 
@@ -57,7 +58,7 @@ class Follower:
         self._indexes = Indexes(warehouse, lambda: self.copy)
         self._in_use_until = self._no_sort_until = 0.0
         self._merge_seconds = _MOST_PAUSE_SECONDS
-        self._unmerged_changes = 0
+        self._unmerged_changes = self._failed_merges = 0
         self._is_flooded = False  # The last merge had more changes than a delta takes.
         self._writing = asyncio.Lock()
         self._pending, self._due, self._awaited, self._merged = (asyncio.Event() for _ in range(4))
@@ -197,11 +198,8 @@ class Follower:
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
                 started = time.monotonic()
-                try:
-                    async with self._writing:
-                        await self._merge(reading.snapshot)
-                except EngineUnreachable:  # The backlog waits, as far as its limit.
-                    await asyncio.sleep(_UNREACHABLE_SECONDS)
+                if not await self._try_to_merge(reading.snapshot):  # The backlog waits, as far as its limit.
+                    await asyncio.sleep(_FAILED_MERGE_SECONDS)
                     continue
                 self._sort_if_due()
                 await self._rest(time.monotonic() - started)
@@ -209,6 +207,21 @@ class Follower:
             if not isinstance(error, EngineError | PgError):
                 log.exception("upkeep failed")
             self.subscription.lose(f"upkeep failed: {error}")
+
+    async def _try_to_merge(self, snapshot: Snapshot) -> bool:
+        try:
+            async with self._writing:
+                await self._merge(snapshot)
+        except EngineUnreachable:
+            return False
+        except EngineError as error:
+            if self._failed_merges == self._warehouse.merge_retries:
+                raise
+            log.warning('could not merge into cache "%s", and will try again: %s', self._definition.name, error)
+            self._failed_merges += 1
+            return False
+        self._failed_merges = 0
+        return True
 
     async def _rest(self, worked: float) -> None:
         """Merges run back to back only if a statement is waiting or a batch is full. Otherwise their batches grow."""

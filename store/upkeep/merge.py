@@ -18,9 +18,9 @@ from store.mirror import LEAF, Mirror, same_row, select_list
 from store.replication.spool import Transaction
 from store.rollups import update_rollups
 from store.upkeep.changes import Changes, Decoder, Row, Truncation
-from store.upkeep.fit import fitted, may_reach_old_facts, same_storage
+from store.upkeep.fit import admitted, may_reach_old_facts
 from store.upkeep.versions import next_copy
-from store.warehouse import Merged, Outgrown
+from store.warehouse import Merged
 from store.workspace import Workspace
 
 _MOST_LISTED_ROWS, _MOST_LISTED_CHARACTERS = 10_000, 16 << 20
@@ -38,9 +38,7 @@ def merge(
             _stage_truncation(session, layout.mirrors[table], batch.leaf)
         else:
             table, is_new = batch.mirror.table.oid, batch.only_new
-            earlier, layout = layout, fitted(layout, table, batch.columns())
-            if not same_storage(earlier, layout):
-                raise Outgrown
+            layout = admitted(layout, batch)
             _stage(session, batch)
         _apply_staged(session, layout, layout.mirrors[table], only_new=is_new)
         only_new[table] = only_new.get(table, True) and is_new

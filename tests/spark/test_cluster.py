@@ -6,7 +6,7 @@ from bench.spark.cluster import DRIVER, WORKERS
 from proxy.demo.postgres import free_port
 from tests.support.database import FORCE, Database
 from tests.support.http import fetch
-from tests.support.sales import TOTALS, states
+from tests.support.sales import TOTALS, create_sales, states
 from tests.support.waiting import wait_until
 from tests.support.wire import query
 
@@ -57,6 +57,23 @@ def test_both_workers_scan_the_wide_table(shared_sales, cluster):
     wait_until(lambda: sum(records_read()) == 30_000)
     assert len(records_read()) == 2
     assert all(records_read())
+
+
+def test_only_the_steps_that_read_a_large_table_run_on_the_cluster(server, cluster, tmp_path):
+    def needs_a_job(write):
+        last = cluster.status("jobs")[0]["jobId"]
+        db.direct.must(write)
+        db.proxied.must("SHOW CACHES")
+        return cluster.status("jobs")[0]["jobId"] > last
+
+    with Database(server, tmp_path / "pgwide", "--local-rows", "10000") as db:
+        create_sales(db).proxied.must("ALTER CACHE c ADD ROLLUP by_day (day, sum(amount))")
+        assert not needs_a_job("INSERT INTO city VALUES (4, 'Goa'); INSERT INTO sale VALUES (0, 4, 7, '2024-01-01')")
+        assert "folded in" not in dict(db.proxied.must(f"EXPLAIN CACHE {TOTALS}").text)
+        assert needs_a_job("UPDATE sale SET amount = 1 WHERE sale_id < 50")
+        assert needs_a_job("UPDATE city SET name = 'Bonn' WHERE city_id = 4")
+        db.check(TOTALS)
+        assert {row[1] for row in db.proxied.must("VERIFY CACHE c").text} == {"same"}
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout", "vanish"])

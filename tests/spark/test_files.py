@@ -18,7 +18,7 @@ TABLES = 3  # Two mirrors and the wide table.
 
 @pytest.fixture
 def db(server, tmp_path):
-    with Database(server, tmp_path / "pgwide", "--slot", "persistent") as database:
+    with Database(server, tmp_path / "pgwide", "--slot", "persistent", "--local-rows", "0") as database:
         yield database
         database.proxy.stop()
         assert pgwide("cleanup", "--upstream", database.url, "--data-dir", database.data_dir).exit_code == 0
@@ -45,11 +45,12 @@ def wide_files(db):
 
 def merge(db, write):
     db.direct.must(write)
-    wait_until(lambda: db.proxied.must("SHOW CACHES") and not is_folded(db), PATIENCE)
+    wait_until(lambda: db.proxied.must("SHOW CACHES") and is_merged(db), PATIENCE)
 
 
-def is_folded(db):
-    return "folded in" in dict(db.proxied.must(f"EXPLAIN CACHE {TOTALS}").text)
+def is_merged(db):
+    lines = dict(db.proxied.must(f"EXPLAIN CACHE {TOTALS}").text)
+    return lines["route"] == "cache:c" and "folded in" not in lines
 
 
 def test_a_table_is_exported_in_parts_and_its_wide_table_split_by_its_clustering(sales):
@@ -68,8 +69,8 @@ def test_changes_are_new_files_until_they_are_compacted(sales):
         merge(sales, f"UPDATE sale SET amount = amount + 1 WHERE sale_id % 100 <= {number} AND sale_id < 1000")
         if number == 0:
             assert files(sales).items() > base.items()
-        sales.proxied.must(TOTALS)
         assert sales.proxied.must(TOTALS).text == sales.direct.must(TOTALS).text
+        assert sales.proxied.route() == "cache:c"
     wait_until(lambda: sum(path.exists() for path in base) == 1, PATIENCE)  # That of `city`.
     sales.check(TOTALS)
     assert {row[1] for row in sales.proxied.must("VERIFY CACHE c").text} == {"same"}

@@ -17,6 +17,7 @@ test_named_zone = shared.test_named_zone
 test_times_that_the_engine_may_decline = shared.test_times_that_the_engine_may_decline
 
 LACKING = set(Op) - CAPABILITIES.operations
+NEEDS_A_QUOTIENT = re.compile(r"avg\(\w+\) OVER|HAVING avg|avg\(bare\).* LIMIT")  # The engine itself must divide.
 SPARK_TRACES = TRACES | {
     Op.CAST: r"::DECIMAL|(bigint|double)\(\"|CAST\(",
     Op.CASE: r"CASE WHEN |if\(",
@@ -49,7 +50,7 @@ def test_operation(db, operation):
     for case in CASES[operation]:
         lines = shared.stored(db, case)
         engine = "\n".join(text for step, text in lines if step == "engine")
-        has_run = re.search(SPARK_TRACES[operation], engine) or "avg(" in case.sql  # That can need a QUOTIENT.
+        has_run = re.search(SPARK_TRACES[operation], engine) or NEEDS_A_QUOTIENT.search(case.sql)
         assert has_run, f"it was not run\nfor: {case.sql}\nbut: {engine}"
         assert ("runs on", "Spark") in map(tuple, lines) or operation is Op.TOTAL  # That reads a roll-up.
 

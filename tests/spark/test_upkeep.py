@@ -12,8 +12,8 @@ from tests.upkeep import test_rows as rows
 db, sales = shared_fixtures.db, cubes.sales
 
 
-@pytest.fixture(scope="module")
-def shared(server, tmp_path_factory):
+@pytest.fixture(scope="module", params=[("--local-rows", "0"), ()], ids=["all on the cluster", "small steps here"])
+def shared(server, tmp_path_factory, request):
     """A statement is asked in one way only: the protocol has nothing to do with the engine, and each takes a job."""
 
     def check(sql, route="cache"):
@@ -25,7 +25,7 @@ def shared(server, tmp_path_factory):
         assert route is None or f"{taken}:".startswith(f"{route}:"), f"the route is {taken}\nof: {sql}"
         return reply
 
-    with shared_fixtures.Database(server, tmp_path_factory.mktemp("upkeep")) as database:
+    with shared_fixtures.Database(server, tmp_path_factory.mktemp("upkeep"), *request.param) as database:
         database.check = check
         yield database
 
@@ -52,6 +52,22 @@ test_a_parquet_file = cubes.test_the_parquet_file_has_the_definitions_rows_and_f
 
 def test_toasted_values_that_an_update_leaves_alone(db):
     rows.test_toasted_values_that_an_update_leaves_alone(db, "DEFAULT")
+
+
+def test_a_filter_and_keys_that_each_engine_spells_its_own_way(db):
+    schema = """CREATE TABLE d (k numeric PRIMARY KEY, name text);
+        CREATE TABLE t (id uuid PRIMARY KEY, k numeric(4, 1) REFERENCES d, at timestamptz, n int);
+        INSERT INTO d VALUES (1, 'one'), (2.5, 'more'), ('NaN', 'none');
+        INSERT INTO t SELECT md5(i::text)::uuid, 1, '2024-03-01 00:00Z', i FROM generate_series(1, 20) i"""
+    kept = "FROM t JOIN d USING (k) WHERE id > '80000000-0000-0000-0000-000000000000' AND at >= '2024-02-01 00:00Z'"
+    rows.follow(db, schema, f"AS SELECT id, at, name, n {kept}")
+    writes = (
+        "INSERT INTO t SELECT md5(i::text)::uuid, 2.5, 'infinity', i FROM generate_series(21, 30) i",
+        "UPDATE t SET at = '2024-01-31 23:59:59.999999Z' WHERE n % 4 = 0",
+        "UPDATE d SET name = 'uno' WHERE k = 1",
+    )
+    rows.check_each(db, writes, f"SELECT name, id, at, n {kept}")
+    check_whole(db, "c0")
 
 
 def test_added_rollups(sales):

@@ -1,20 +1,19 @@
 """No answer is stale or torn on Spark either, under the usual faults and those of a cluster.
 
-Most of the usual ones end in the same rebuild, which is slow here. PGWIDE_TEST_ALL_FAULTS=1 injects them all.
+These tables are small, so the proxy merges them and Spark builds and reads them. `make soak-spark` lowers
+PGWIDE_LOCAL_ROWS below the sales' count. Most reads then pass through while the cluster merges.
 """
 
 import os
 
 from bench.consistency.clients import Pace
-from bench.consistency.faults import FAULTS, cut_stream, dropped_slot, killed_proxy
-from bench.consistency.run import failures, run, summary
+from bench.consistency.faults import FAULTS
+from bench.consistency.run import failures, run, summary, violations
 from bench.spark.cluster import DRIVER, WORKERS
 from tests.test_writers_and_readers import SEED
 
-USUAL_FAULTS = FAULTS if os.environ.get("PGWIDE_TEST_ALL_FAULTS") else (killed_proxy, cut_stream, dropped_slot)
-# Each merge takes the cluster many seconds beside these clients, and reads that need one go to PostgreSQL. But after
-# each fault a cache must answer every kind of read, both beside the writers and with them paused.
-MIN_SHARE = 0.15
+IS_SOAK = "PGWIDE_LOCAL_ROWS" in os.environ
+PACE = Pace(reads_per_write=0.2, think_seconds=3 if IS_SOAK else 1, patience="5s")  # Each read is a job.
 
 
 def test_writers_and_readers_under_faults(cluster):
@@ -31,11 +30,9 @@ def test_writers_and_readers_under_faults(cluster):
     def killed_connect_server(rig):
         outage(rig, DRIVER)
 
-    kinds = (*USUAL_FAULTS, killed_worker, killed_connect_server)
-    score = run(
-        SEED, "persistent", reads=20 * len(kinds), rounds=1, log=print, pace=Pace(1, think_seconds=3), kinds=kinds
-    )
+    kinds = (*FAULTS, killed_worker, killed_connect_server)
+    score = run(SEED, "persistent", reads=20 * len(kinds), rounds=1, log=print, pace=PACE, kinds=kinds)
     print(summary(score))
-    found = failures(score, MIN_SHARE, MIN_SHARE)
+    found = violations(score) if IS_SOAK else failures(score)
     assert not found, "\n".join([f"with PGWIDE_TEST_SEED={SEED}:", *found])
     assert len(score.faults) == len(kinds)

@@ -1,0 +1,138 @@
+"""Merges, compactions, readers and the collector, taking turns in the orders that could lose a row or a file."""
+
+from contextlib import ExitStack
+from random import Random
+
+import duckdb
+import pytest
+
+from store.spark.cluster import Call, Cluster
+from store.spark.collector import Collector
+from store.spark.compaction import compact_one
+from store.spark.lake import Lake
+from store.spark.layers import create_manifest, next_number
+from store.spark.location import Damaged, Location
+
+TABLE = "mirror_0123456789ab"
+EVERYTHING = 1 << 40
+
+
+class Table:
+    """One table of keys and values, and what it should hold."""
+
+    def __init__(self, stack, url, folder):
+        self.location = Location(str(folder), "test")
+        self.location.prepare()
+        self.collector, self._cluster = Collector(self.location), Cluster(url, self.location)
+        stack.callback(self._cluster.close)
+        self.database, self.expected = stack.enter_context(duckdb.connect()), {}
+        create_manifest(self.database)
+
+    def job(self, stack, local_rows=EVERYTHING):
+        pin, session = stack.enter_context(self.collector.pins()), stack.enter_context(self.database.cursor())
+        return Lake(session, Call(self._cluster, is_patient=True), self.location, pin, local_rows)
+
+    def run(self, work, local_rows=EVERYTHING):
+        with ExitStack() as stack:
+            return work(self.job(stack, local_rows))
+
+    def replace(self, rows):
+        self.expected = dict.fromkeys(range(rows), 0)
+        self.run(lambda lake: lake.create(TABLE, f"SELECT id AS k, 0L AS v FROM range({rows})"))
+
+    def change(self, gone, new):
+        def merge(lake):
+            number = next_number(lake.session)
+            keys = f"SELECT unnest({[*gone, *new]}) AS k"
+            rows = f"SELECT unnest({list(new)}) AS k, {number} AS v"
+            deletes = lake.write_delta(TABLE, keys, number, ["k"], lake.local)
+            lake.add_delta(TABLE, number, lake.write_delta(TABLE, rows, number, site=lake.local), deletes)
+            return number
+
+        number = self.run(merge)
+        self.expected = {k: v for k, v in self.expected.items() if k not in gone} | dict.fromkeys(new, number)
+
+    def collect(self):
+        for _ in range(2):
+            self.collector.collect(self.database)
+
+    def layers(self):
+        return len(self.run(lambda lake: lake.layers(TABLE)))
+
+
+def read(lake):
+    with lake.opened(TABLE, ()) as relation:
+        return sorted(lake.session.execute(f"FROM {relation}").fetchall())
+
+
+@pytest.fixture
+def table(cluster, tmp_path):
+    with ExitStack() as stack:
+        yield Table(stack, cluster.url, tmp_path)
+
+
+@pytest.mark.parametrize("rows", [20, 100_001], ids=["whole", "deltas alone"])
+def test_either_engine_compacts_what_the_other_has(table, rows):
+    random = Random(rows)
+    table.replace(rows)
+    for local_rows in (EVERYTHING, 0, EVERYTHING):
+        for _ in range(9):
+            keys = random.sample(range(-10, 10), 8)
+            table.change(keys[: random.randrange(4)], keys[4 : random.randint(4, 8)] or [10])
+        assert table.run(compact_one, local_rows)
+        table.collect()
+        assert (table.layers(), table.run(read)) == (1 if rows == 20 else 2, sorted(table.expected.items()))
+
+
+@pytest.mark.parametrize("moment", ["before it reads", "before it commits"])
+def test_a_compaction_loses_nothing_to_a_table_that_is_replaced_and_changed_meanwhile(table, moment):
+    def after_a_merge(method):
+        def run(*arguments):
+            del vars(lake)[method.__name__]
+            result = method(*arguments) if moment == "before it commits" else None
+            table.replace(5)
+            table.change([1], [2, 7])
+            return result or method(*arguments)
+
+        return run
+
+    table.replace(100_001)
+    for key in range(9):
+        table.change([key], [-key])
+    with ExitStack() as stack:
+        lake = table.job(stack)
+        name = "layers" if moment == "before it reads" else "write_delta"
+        setattr(lake, name, after_a_merge(getattr(lake, name)))
+        compact_one(lake)
+    table.collect()
+    assert table.run(read) == sorted(table.expected.items())
+    assert len(table.expected) == 5
+
+
+def test_a_transaction_keeps_the_files_of_its_manifest_until_it_ends(table):
+    table.replace(20)
+    for key in range(9):
+        table.change([key], [-key])
+    with ExitStack() as stack:
+        (reader := table.job(stack)).begin()
+        seen = sorted(table.expected.items())
+        table.change([15], [16])
+        assert table.run(compact_one)
+        table.collect()
+        assert read(reader) == seen
+    table.collect()
+    assert len(table.location.directories()) == 1
+
+
+@pytest.mark.parametrize("harm", ["delete", "overwrite", "cut short"])
+def test_the_proxy_tells_a_damaged_file_from_a_failed_query(table, tmp_path, harm):
+    table.replace(20_000)
+    victim = min(tmp_path.glob("*/*/*.parquet"))
+    data = victim.read_bytes()
+    if harm == "delete":
+        victim.unlink()
+    else:
+        victim.write_bytes(data[:100] + (bytes(1000) + data[1100:] if harm == "overwrite" else b""))
+    with pytest.raises(Damaged) as raised:
+        table.run(read)
+    assert raised.value.directories == {victim.parent.name}
