@@ -1,14 +1,14 @@
 """Rows on their way between DuckDB and Spark. DuckDB's timestamps have no zone, and Spark's are instants in UTC."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow
 
-from store.engine import Session
+from store.engine import EngineError, Session
+from store.spark.location import BATCH_ROWS
 
-_GROUP_ROWS = 1 << 18  # Each batch becomes a row group.
 _SPARK_TYPES = {"int16": "SMALLINT", "int32": "INTEGER", "int64": "BIGINT", "bool": "BOOLEAN", "date32[day]": "DATE"}
 
 
@@ -27,9 +27,16 @@ class Stream:
 
 def for_spark(session: Session, select: str) -> pyarrow.RecordBatchReader:
     """The result of a select in DuckDB. It must be read before the session runs another."""
-    rows = session.sql(select).to_arrow_reader(_GROUP_ROWS)
+    rows = session.sql(select).to_arrow_reader(BATCH_ROWS)
     schema = _in_zone(rows.schema, "UTC")
-    return pyarrow.RecordBatchReader.from_batches(schema, (each.cast(schema) for each in rows))
+
+    def batches() -> Iterator[pyarrow.RecordBatch]:
+        try:
+            yield from (each.cast(schema) for each in rows)
+        except OSError as error:  # Arrow's wrapping of any late error of DuckDB's, whose text may quote a value.
+            raise EngineError(str(error).partition(":")[0]) from error
+
+    return pyarrow.RecordBatchReader.from_batches(schema, batches())
 
 
 def type_sql(type_: pyarrow.DataType) -> str:

@@ -28,7 +28,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from store.engine import EngineBusy, EngineError, EngineUnreachable, ResultTooLarge
 from store.spark.layers import Views
-from store.spark.location import DAMAGE, Damaged, Location
+from store.spark.location import DAMAGE, ROW_GROUP_BYTES, Damaged, Location
 
 Result = TypeVar("Result")
 
@@ -57,7 +57,7 @@ _SETTINGS = {
     "spark.sql.limit.initialNumPartitions": "1000000",
     "spark.sql.sources.parallelPartitionDiscovery.threshold": "500",
 }
-_ROW_GROUP_BYTES, _FILE_ROWS = 32 << 20, 10_000_000
+_FILE_ROWS = 10_000_000
 _STALL_SECONDS, _RELEASE_SECONDS = 20, 2
 _POLL_SECONDS, _INTERRUPT_SECONDS = 0.02, 0.25
 _KEPT_VIEWS = 512
@@ -97,7 +97,7 @@ class Call:
         """Returns where, and how many rows. Each attempt has its own directory: a failed one may still be writing."""
 
         def run(session: SparkSession) -> tuple[str, int]:
-            options = {"parquet.block.size": _ROW_GROUP_BYTES, "maxRecordsPerFile": _FILE_ROWS}
+            options = {"parquet.block.size": ROW_GROUP_BYTES, "maxRecordsPerFile": _FILE_ROWS}
             url = f"{self._cluster.location.url}/{(directory := new_directory())}"
             observed = DataFrame(SQL(select), session).observe(seen := Observation(), count("*").alias("rows"))
             observed.write.options(**options).parquet(url)

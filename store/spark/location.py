@@ -18,7 +18,8 @@ import pyarrow.parquet
 from store.engine import EngineError
 
 _PREFIX = "files_"
-_BATCH_ROWS = 65_536
+BATCH_ROWS = 2_048  # Few, as rows can be wide, and Arrow's memory is outside the engine's limit.
+ROW_GROUP_BYTES = 32 << 20
 # In Spark's messages or Arrow's. Any other failure may be the network's, and the file whole.
 DAMAGE = re.compile(
     r"PATH_NOT_FOUND|FILE_NOT_EXIST|checksum|page ?header|not a Parquet file|corrupt|EOFException", re.I
@@ -113,7 +114,7 @@ class Location:
                 with pyarrow.parquet.ParquetFile(
                     path, filesystem=self._filesystem, page_checksum_verification=True
                 ) as file:
-                    for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+                    for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
                         rows += batch.num_rows
                         yield batch
         except OSError as error:

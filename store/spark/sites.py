@@ -3,7 +3,7 @@
 A job on the cluster takes a good part of a second however little it reads, so small work stays in the proxy.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ from store.spark import dialect
 from store.spark.arrow import Stream, for_spark
 from store.spark.cluster import Call
 from store.spark.layers import Views
-from store.spark.location import Damaged, Files, Location
+from store.spark.location import ROW_GROUP_BYTES, Damaged, Files, Location
 from store.standard_sql import Dialect
 
 _MOST_COLLECTED_BYTES = 4 * MAX_RESULT_CHARACTERS
@@ -43,10 +43,7 @@ class Remote:
         return list(zip(*(each.to_pylist() for each in self.collect(select, views).columns), strict=True))
 
     def write(self, select: str, views: Views) -> Files:
-        directory, rows = self.call.write(select, views, self._new_directory)
-        if (files := self._location.seal(directory)).rows != rows:
-            raise EngineError(f"only {files.rows} of the {rows} rows that Spark wrote are in the cache location")
-        return files
+        return _sealed(self._location, *self.call.write(select, views, self._new_directory))
 
 
 class Local:
@@ -63,13 +60,14 @@ class Local:
             return self._session.execute(select).fetchall()
 
     def write(self, select: str, views: Views) -> Files:
-        directory = self._new_directory()
+        directory, written = self._new_directory(), 0
         with self.reading(views):
             rows = for_spark(self._session, select)
             with self._location.writer(directory, "part", rows.schema) as writer:
-                for batch in rows:
-                    writer.write_batch(batch)
-        return self._location.seal(directory)
+                for group in _row_groups(rows):
+                    writer.write_table(group)
+                    written += group.num_rows
+        return _sealed(self._location, directory, written)
 
     @contextmanager
     def reading(self, views: Views) -> Iterator[None]:
@@ -90,3 +88,20 @@ class Local:
         except Damaged as damage:
             self._damage = damage
             raise
+
+
+def _row_groups(batches: Iterable[pyarrow.RecordBatch]) -> Iterator[pyarrow.Table]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        if (size := size + batch.nbytes) >= ROW_GROUP_BYTES:
+            yield pyarrow.Table.from_batches(group)
+            group, size = [], 0
+    if group:
+        yield pyarrow.Table.from_batches(group)
+
+
+def _sealed(location: Location, directory: str, rows: int) -> Files:
+    if (files := location.seal(directory)).rows != rows:
+        raise EngineError(f"only {files.rows} of the {rows} rows that were written are in the cache location")
+    return files

@@ -176,12 +176,13 @@ class SparkWarehouse(Warehouse):
 
     @contextmanager
     def _lake(self, *, is_patient: bool = True) -> Iterator[Lake]:
-        with self._collector.pins() as pin, self.engine.connection() as session:
-            try:
+        try:
+            with self._collector.pins() as pin, self.engine.connection() as session:
                 yield Lake(session, Call(self._cluster, is_patient=is_patient), self._location, pin, self._local_rows)
-            except Damaged as damage:
+        except Damaged as damage:
+            with self.engine.connection() as session:  # The job's own transaction may have been aborted.
                 self._loop.call_soon_threadsafe(self.on_tables_lost, _tables_in(damage.directories, session))
-                raise
+            raise
 
 
 def _is_replicated(copies: Sequence[Copy], query: EngineQuery) -> bool:

@@ -1,6 +1,8 @@
 """The files in the cache location: written once, compacted, collected, and never trusted when they are not whole."""
 
+import os
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet
@@ -14,11 +16,18 @@ from tests.support.waiting import wait_until
 from tests.support.wire import query
 
 TABLES = 3  # Two mirrors and the wide table.
+MORE_SALES = "INSERT INTO sale SELECT {}00000 + i, 1, 1 FROM generate_series(1, 9000) i"  # Too many to fold in.
+RETRY = "and will try again"
 
 
 @pytest.fixture
-def db(server, tmp_path):
-    with Database(server, tmp_path / "pgwide", "--slot", "persistent", "--local-rows", "0") as database:
+def local_rows():
+    return "0"
+
+
+@pytest.fixture
+def db(server, tmp_path, local_rows):
+    with Database(server, tmp_path / "pgwide", "--slot", "persistent", "--local-rows", local_rows) as database:
         yield database
         database.proxy.stop()
         assert pgwide("cleanup", "--upstream", database.url, "--data-dir", database.data_dir).exit_code == 0
@@ -119,6 +128,41 @@ def test_a_file_that_is_not_whole_gives_no_answer_and_is_built_again(sales, harm
     wait_until(lambda: builds(sales) == 2, PATIENCE)
     sales.check(everything)
     assert "a file of it is missing or damaged" in sales.log()
+
+
+@pytest.mark.parametrize("local_rows", ["1000000"])
+def test_a_merge_in_the_proxy_finds_a_lost_mirror_at_once(sales):
+    min((path for path in files(sales) if path.name == "part-0000000000.parquet"), key=os.path.getsize).unlink()
+    sales.direct.must(MORE_SALES.format(1))
+    wait_until(lambda: builds(sales) == 2, PATIENCE)
+    sales.check(TOTALS)
+    assert ("a file of it is missing or damaged" in sales.log(), RETRY in sales.log()) == (True, False)
+
+
+@pytest.mark.parametrize("local_rows", ["1000000"])
+def test_a_failed_merge_is_tried_ten_more_times_before_a_rebuild(sales, tmp_path):
+    @contextmanager
+    def unwritable():
+        sales.root.rename(tmp_path / "away")
+        sales.root.touch()
+        yield
+        sales.root.unlink()
+        (tmp_path / "away").rename(sales.root)
+
+    with unwritable():
+        sales.direct.must(MORE_SALES.format(1))
+        wait_until(lambda: RETRY in sales.log())
+    wait_for_route(sales, TOTALS, "cache:c")
+    sales.check(TOTALS)
+    assert builds(sales) == 1
+
+    earlier = sales.log().count(RETRY)
+    with unwritable():
+        sales.direct.must(MORE_SALES.format(2))
+        wait_until(lambda: "must be built again: upkeep failed" in sales.log(), PATIENCE)
+    assert sales.log().count(RETRY) == earlier + 10
+    wait_for_route(sales, TOTALS, "cache:c")
+    sales.check(TOTALS)
 
 
 def test_cleanup_points_out_files_that_are_not_where_it_was_told(sales, tmp_path):

@@ -1,11 +1,15 @@
 """Merges, compactions, readers and the collector, taking turns in the orders that could lose a row or a file."""
 
 from contextlib import ExitStack
+from functools import partial
+from operator import attrgetter
 from random import Random
 
 import duckdb
+import pyarrow.parquet
 import pytest
 
+from store.engine import EngineError
 from store.spark.cluster import Call, Cluster
 from store.spark.collector import Collector
 from store.spark.compaction import compact_one
@@ -56,9 +60,6 @@ class Table:
         for _ in range(2):
             self.collector.collect(self.database)
 
-    def layers(self):
-        return len(self.run(lambda lake: lake.layers(TABLE)))
-
 
 def read(lake):
     with lake.opened(TABLE, ()) as relation:
@@ -81,28 +82,51 @@ def test_either_engine_compacts_what_the_other_has(table, rows):
             table.change(keys[: random.randrange(4)], keys[4 : random.randint(4, 8)] or [10])
         assert table.run(compact_one, local_rows)
         table.collect()
-        assert (table.layers(), table.run(read)) == (1 if rows == 20 else 2, sorted(table.expected.items()))
+        layers = table.run(lambda lake: lake.layers(TABLE))
+        assert (len(layers), table.run(read)) == (1 if rows == 20 else 2, sorted(table.expected.items()))
+        assert (layers[-1].rows.names == ("part.parquet",)) == bool(local_rows), "the other one wrote it"
 
 
-@pytest.mark.parametrize("moment", ["before it reads", "before it commits"])
-def test_a_compaction_loses_nothing_to_a_table_that_is_replaced_and_changed_meanwhile(table, moment):
-    def after_a_merge(method):
-        def run(*arguments):
-            del vars(lake)[method.__name__]
-            result = method(*arguments) if moment == "before it commits" else None
-            table.replace(5)
+def test_either_engine_keeps_odd_values_and_deletes_by_them(table):
+    values = """SELECT id AS k, (id * 1.25)::DECIMAL(38, 2) AS wide, if(id = 1, NULL, id)::SMALLINT AS gappy,
+        timestamp_micros(if(id = 2, 9223372036854775807, id - 62135596800000000)) AS moment, unhex('ff00') AS digest,
+        date_from_unix_date(if(id = 3, -2147483647, -719162)) AS day, double('NaN') AS odd, 'é ' AS name
+        FROM range(12)"""
+
+    def rewrite(lake, site):
+        number, same = next_number(lake.session), f"SELECT * FROM {TABLE} WHERE k < 4"
+        deletes = lake.write_delta(TABLE, same, number, lake.layers(TABLE)[0].rows.schema.names, site(lake))
+        lake.add_delta(TABLE, number, lake.write_delta(TABLE, same, number, site=site(lake)), deletes)
+
+    def printed(lake, relation):
+        with relation as rows:
+            return lake.session.execute(f"SELECT COLUMNS(*)::VARCHAR FROM {rows} ORDER BY ALL").fetchall()
+
+    table.run(lambda lake: lake.create(TABLE, values))
+    original = table.run(lambda lake: printed(lake, lake.opened(TABLE, ())))
+    for site in ("local", "remote", "local"):
+        table.run(partial(rewrite, site=attrgetter(site)))
+    assert table.run(lambda lake: printed(lake, lake.opened(TABLE, ()))) == original
+    assert table.run(lambda lake: printed(lake, lake.collected(f"SELECT * FROM {TABLE}", 99))) == original
+
+
+@pytest.mark.parametrize("rows", [20, 100_001], ids=["whole", "deltas alone"])
+@pytest.mark.parametrize("then", ["nothing", "a change"])
+@pytest.mark.parametrize("before", ["layers", "write"])
+def test_a_compaction_loses_nothing_to_a_table_that_is_replaced_meanwhile(table, rows, then, before):
+    def overtaken(*arguments, **options):
+        delattr(lake, before)
+        table.replace(5)
+        if then == "a change":
             table.change([1], [2, 7])
-            return result or method(*arguments)
+        table.collect()
+        return getattr(lake, before)(*arguments, **options)
 
-        return run
-
-    table.replace(100_001)
+    table.replace(rows)
     for key in range(9):
         table.change([key], [-key])
     with ExitStack() as stack:
-        lake = table.job(stack)
-        name = "layers" if moment == "before it reads" else "write_delta"
-        setattr(lake, name, after_a_merge(getattr(lake, name)))
+        setattr(lake := table.job(stack), before, overtaken)
         compact_one(lake)
     table.collect()
     assert table.run(read) == sorted(table.expected.items())
@@ -136,3 +160,16 @@ def test_the_proxy_tells_a_damaged_file_from_a_failed_query(table, tmp_path, har
     with pytest.raises(Damaged) as raised:
         table.run(read)
     assert raised.value.directories == {victim.parent.name}
+
+
+def test_an_error_in_mid_stream_quotes_no_value(table):
+    table.replace(600_000)
+    with pytest.raises(EngineError, match=r"^Conversion Error$"):
+        table.run(lambda lake: lake.write(f"SELECT if(k = 590000, 'secret', '1')::INTEGER FROM {TABLE}"))
+
+
+def test_wide_rows_are_written_a_row_group_at_a_time(table, tmp_path):
+    table.replace(30_000)
+    files = table.run(lambda lake: lake.write(f"SELECT repeat('x', 4000) AS text FROM {TABLE} WHERE k >= 0"))
+    (path,) = tmp_path.glob(f"*/{files.directory}/*.parquet")
+    assert pyarrow.parquet.read_metadata(path).num_row_groups >= 3

@@ -11,8 +11,10 @@ from tests.upkeep import test_rows as rows
 
 db, sales = shared_fixtures.db, cubes.sales
 
+NONE, DIMENSIONS, ALL = "0", "25", "1000000"  # Which tables are small enough for the proxy to work on.
 
-@pytest.fixture(scope="module", params=[("--local-rows", "0"), ()], ids=["all on the cluster", "small steps here"])
+
+@pytest.fixture(scope="module", params=[NONE, ALL])
 def shared(server, tmp_path_factory, request):
     """A statement is asked in one way only: the protocol has nothing to do with the engine, and each takes a job."""
 
@@ -25,7 +27,7 @@ def shared(server, tmp_path_factory, request):
         assert route is None or f"{taken}:".startswith(f"{route}:"), f"the route is {taken}\nof: {sql}"
         return reply
 
-    with shared_fixtures.Database(server, tmp_path_factory.mktemp("upkeep"), *request.param) as database:
+    with shared_fixtures.Database(server, tmp_path_factory.mktemp("upkeep"), "--local-rows", request.param) as database:
         database.check = check
         yield database
 
@@ -34,6 +36,7 @@ def check_whole(db, name):
     assert {outcome for _, outcome, *_ in db.proxied.must(f"VERIFY CACHE {name}").text} == {"same"}
 
 
+@pytest.mark.parametrize("shared", [NONE, ALL, DIMENSIONS], indirect=True)
 def test_facts_and_dimensions(db):
     rows.follow(db, rows.SNOWFLAKE, "FOR TABLE sale")
     rows.check_each(db, rows.WRITES, rows.QUERIES[0])
