@@ -18,7 +18,7 @@ import psycopg
 from bench import figures, machine, originals, tuning
 from bench.auto import compare_auto
 from bench.build import measure_build
-from bench.comparison import compare
+from bench.comparison import compare, compare_as_published
 from bench.loading import ForeignDataError, GeneratorError, own_database
 from bench.options import at_least, setting
 from bench.paced_load import LoadError
@@ -30,7 +30,7 @@ from bench.serving.dashboards import run_dashboards
 from bench.serving.pgbench import compare_with_pgbouncer
 from bench.shop import DATABASE as _SHOP_DATABASE
 from bench.shop.workload import shop
-from bench.ssb.workload import CLUSTER_BY, MIN_SPEEDUP, star_schema
+from bench.ssb.workload import CLUSTER_BY, MIN_SPEEDUP, PUBLISHED_GOALS, star_schema
 from bench.testbed import Testbed, prepare, set_up
 from bench.tpch.workload import tpch
 from bench.under_load import read_under_load
@@ -39,7 +39,7 @@ from bench.workload import Workload
 from proxy.demo.postgres import ServerError, ThrowawayServer
 
 # Upkeep is last because its dead rows would slow PostgreSQL's side of any comparison after it.
-_SSB_PARTS = ("build", "reads", "fact-writes", "dimension-writes", "upkeep")
+_SSB_PARTS = ("build", "reads", "published", "fact-writes", "dimension-writes", "upkeep")
 _SERVING_PARTS = ("connections", "dashboards", "pgbench")
 _PARTS = ("auto", *_SSB_PARTS, "tpch", "tpch-auto", "shop-auto", *_SERVING_PARTS)
 _TPCH_DATABASE = "pgwide_tpch"  # The two benchmarks have tables of the same names.
@@ -134,7 +134,9 @@ def _run_ssb(testbed: Testbed, parts: set[str], options: argparse.Namespace) -> 
         yield "build", measure_build(testbed)
     if "reads" in parts:
         yield "reads", compare(testbed, options.runs, options.seed)
-    if parts <= {"build", "reads"}:
+    if "published" in parts:
+        yield "published", compare_as_published(testbed, options.runs, PUBLISHED_GOALS)
+    if parts <= {"build", "reads", "published"}:
         return
     if scalar(testbed.postgres, "SHOW wal_level") != "logical":
         raise ServerError("the parts that write need wal_level=logical; set it, or use --only reads tpch")

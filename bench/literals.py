@@ -48,6 +48,10 @@ class Draws:
         split = max(1, len(pool) * runs // wanted)
         return cls(tuple(islice(cycle(pool[split:] or pool), rounds)), tuple(islice(cycle(pool[:split]), runs)))
 
+    @classmethod
+    def as_published(cls, template: Template, runs: int) -> Self:
+        return cls((), (template.fixed,) * runs)
+
     @property
     def varies(self) -> bool:
         return len({*self.training, *self.timed}) > 1
