@@ -199,6 +199,8 @@ def doctor(
         Platform | None, typer.Option(case_sensitive=False, help="Whose spelling of fixes to print. Default: detected.")
     ] = None,
     data_dir: DataDirOption = None,
+    engine: EngineOption = None,
+    cache_location: LocationOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -211,8 +213,9 @@ def doctor(
         async with opened_upstream(settings) as opened:
             return await examine(opened, settings, table or ())
 
+    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
     with _failing_in_one_line():
-        exam = uvloop.run(run(load_settings(config, upstream=upstream, data_dir=data_dir, publication=publication)))
+        exam = uvloop.run(run(load_settings(config, **flags)))
     exam = replace(exam, platform=platform or exam.platform)
     _conclude(report.as_json(exam) if as_json else None, report.as_lines(exam), is_well=not exam.problems)
 

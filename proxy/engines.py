@@ -1,6 +1,7 @@
 """From the settings to a warehouse. Spark's client is optional, and is imported only if it is wanted."""
 
 import re
+import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import pyarrow
 
 from proxy.settings import EMBEDDED, Settings, StartupError
 from store.embedded import EmbeddedWarehouse
-from store.engine import Engine
+from store.engine import Engine, EngineError
 from store.spark.location import Location
 from store.upstream import Upstream
 from store.warehouse import Warehouse
@@ -20,16 +21,28 @@ _LAST_LOCATION = "location"
 def open_warehouse(settings: Settings, instance: str, engine: Engine, upstream: Upstream) -> Warehouse:
     if (url := settings.engine.get_secret_value()) == EMBEDDED:
         return EmbeddedWarehouse(engine)
-    warnings.filterwarnings("ignore", module="pyspark")  # They are of pandas, which is not used, and of retries.
-    try:
+    with _importing_spark():
         from store.spark.warehouse import SparkWarehouse
-    except ImportError as error:
-        message = "the Spark engine is not installed: in pgwide's source directory, run pip install '.[spark]'"
-        raise StartupError(message) from error
     with _using_location():
         (location := _location(settings, instance)).prepare()
         (settings.data_dir / _LAST_LOCATION).write_text(location.url, encoding="utf-8")
     return SparkWarehouse(engine, upstream, url, location, settings.local_rows)
+
+
+def spark_problem(settings: Settings) -> str | None:
+    """What would keep a cache from being built there. It blocks."""
+    try:
+        with _importing_spark():
+            from store.spark.trial import try_out
+        with _using_location():
+            (location := _location(settings, f"trial_{secrets.token_hex(6)}")).prepare()
+            try:
+                try_out(settings.engine.get_secret_value(), location)
+            finally:
+                location.delete_all()
+    except (StartupError, EngineError) as error:
+        return str(error)
+    return None
 
 
 def clean_location(settings: Settings, instance: str) -> Iterator[str]:
@@ -50,6 +63,16 @@ def clean_location(settings: Settings, instance: str) -> Iterator[str]:
 def _location(settings: Settings, instance: str) -> Location:
     assert settings.cache_location
     return Location(settings.cache_location.get_secret_value(), instance)
+
+
+@contextmanager
+def _importing_spark() -> Iterator[None]:
+    warnings.filterwarnings("ignore", module="pyspark")  # They are of pandas, which is not used, and of retries.
+    try:
+        yield
+    except ImportError as error:
+        message = "the Spark engine is not installed: in pgwide's source directory, run pip install '.[spark]'"
+        raise StartupError(message) from error
 
 
 @contextmanager

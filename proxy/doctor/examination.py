@@ -1,5 +1,6 @@
 """Examining the server, the service role and the tables that caches would hold."""
 
+import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
@@ -10,6 +11,7 @@ from catalog.sources import Sources, read_sources
 from catalog.tables import Catalog, Table
 from pgwire.errors import PgError, SqlState
 from proxy.doctor.platforms import Platform, detect_platform
+from proxy.engines import spark_problem
 from proxy.settings import Settings, StartupError
 from rewriter.define import for_table
 from store.blueprint import Blueprint
@@ -131,6 +133,9 @@ async def examine(upstream: Upstream, settings: Settings, tables: Sequence[str])
         }
         version, platform = await connection.fetchval("SHOW server_version"), await detect_platform(connection)
         facts = [await _describe(connection, each) for each in blueprints]
+    if settings.cache_location:
+        problem = await asyncio.to_thread(spark_problem, settings)
+        checks["Spark"] = [Finding(Severity.PROBLEM, f"{problem[0].upper()}{problem[1:]}.")] if problem else []
     return Examination(version.split()[0], upstream.database, upstream.role, platform, checks, facts)
 
 

@@ -1,9 +1,12 @@
 """What only a cluster can do wrong: idle workers, jobs that outlive a cancel, and machines that go away."""
 
+from contextlib import chdir
+
 import pytest
 
 from bench.spark.cluster import DRIVER, WORKERS
 from proxy.demo.postgres import free_port
+from tests.support.command_line import pgwide_json
 from tests.support.database import FORCE, Database
 from tests.support.http import fetch
 from tests.support.sales import TOTALS, create_sales, states
@@ -129,6 +132,22 @@ def test_monitoring_shows_a_server_that_is_not_there(server, tmp_path):
     with Database(server, tmp_path / "pgwide", *absent) as db:
         wait_until(lambda: "\npgwide_engine_up 0" in fetch(db.proxy.status_url + "metrics").text)
         assert "cannot reach Spark" in fetch(db.proxy.status_url).text
+
+
+def test_doctor_tries_the_cluster_and_the_location(server, tmp_path):
+    def findings(*options):
+        status, report = pgwide_json("doctor", "--upstream", server.url(), "--cache-location", *options)
+        found = [each["finding"] for each in report["findings"] if each["check"] == "Spark"]
+        assert status == 3 * len(found)
+        return "".join(found)
+
+    assert findings(tmp_path) == ""
+    assert findings(tmp_path, "--engine", f"sc://127.0.0.1:{free_port()}").startswith("Cannot reach Spark at sc://")
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "file").touch()
+    assert findings(tmp_path / "file").startswith("Cannot use the cache location")
+    with chdir(tmp_path):  # For each process, this path leads to its own working directory.
+        assert findings("/proc/self/cwd").startswith("Spark and pgwide do not see the same files")
 
 
 def test_a_failed_query_logs_none_of_its_values(shared_sales):
