@@ -12,7 +12,6 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    NonNegativeInt,
     PositiveInt,
     SecretStr,
     ValidationError,
@@ -88,6 +87,12 @@ def _size(least_megabytes: int) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
+def _rows(text: object) -> int:
+    if not (digits := _unquoted(text)).isdecimal():
+        raise ValueError(f'expected a number of rows, such as 1000000, not "{text}"')
+    return int(digits)
+
+
 def _seconds(least: float) -> BeforeValidator:
     def parse(text: object) -> float:
         if not least <= (seconds := parse_duration(_unquoted(text))) <= 86_400:
@@ -161,7 +166,7 @@ class Settings(BaseSettings):
     http_token: SecretStr | None = None
     engine: Annotated[SecretStr, BeforeValidator(_engine)] = SecretStr(EMBEDDED)  # These two may hold credentials.
     cache_location: Annotated[SecretStr | None, BeforeValidator(_location)] = None
-    local_rows: NonNegativeInt = 1_000_000
+    local_rows: Annotated[int, BeforeValidator(_rows)] = 1_000_000
     engine_memory: Annotated[int, _size(128)] = "3GB"  # type: ignore[assignment]
     slot: Annotated[SlotKind, _any_case] = SlotKind.AUTO
     max_slot_lag: Annotated[int, _size(1)] = "4GB"  # type: ignore[assignment]

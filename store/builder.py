@@ -20,7 +20,7 @@ from store.blueprint import Blueprint, check_rollup, draw, evaluate_constants, r
 from store.checksum import Checksum, checksum
 from store.copy import Copy
 from store.derive import derive
-from store.engine import EngineError, EngineUnreachable, Session
+from store.engine import EngineError, EngineUnreachable, Overflow, Session
 from store.layout import Layout
 from store.loading import load_mirror
 from store.manifest import BOOKMARK
@@ -277,10 +277,18 @@ def _worded(message: str) -> Iterator[None]:
         yield
     except EngineUnreachable as error:
         hint = "Check the cluster, and the engine setting."
-        raise PgError(SqlState.CONNECTION_FAILURE, message, detail=f"{error}.", hint=hint) from error
+        raise PgError(SqlState.CONNECTION_FAILURE, message, detail=_sentence(error), hint=hint) from error
+    except Overflow as error:
+        hint = "Its numbers have at most 38 digits. Leave that expression out of the cache, or those rows."
+        raise PgError(SqlState.NUMERIC_VALUE_OUT_OF_RANGE, message, detail=_sentence(error), hint=hint) from error
     except EngineError as error:
         hint = "Check the free space where the caches are kept, and the engine's memory."
-        raise PgError(SqlState.INSUFFICIENT_RESOURCES, message, detail=str(error), hint=hint) from error
+        raise PgError(SqlState.INSUFFICIENT_RESOURCES, message, detail=_sentence(error), hint=hint) from error
+
+
+def _sentence(error: EngineError) -> str:
+    text = str(error).removesuffix(".")
+    return f"{text[:1].upper()}{text[1:]}."
 
 
 def _name(kind: str) -> str:

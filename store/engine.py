@@ -61,6 +61,13 @@ class EngineUnreachable(EngineError):
     """The work may succeed later, and nothing that is stored has been harmed."""
 
 
+class Overflow(EngineError):
+    """It would fail again on the same rows."""
+
+    def __init__(self) -> None:
+        super().__init__("a sum or another computed number is too large for the engine")
+
+
 class ResultTooLarge(Exception):
     pass
 
@@ -366,6 +373,8 @@ class Job(Generic[Result]):
                 finally:
                     with self._lock:
                         self._running = None
+        except duckdb.OutOfRangeException as error:
+            raise Overflow from error
         except _QUOTING as error:
             raise EngineError(type(error).__name__) from error
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:

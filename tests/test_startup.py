@@ -103,6 +103,7 @@ def test_other_files_in_the_data_directory_are_kept(sales):
         ({"tls_key": "server.key"}, "invalid tls-key: it needs a certificate"),
         ({"tls_cert": "missing.crt"}, "cannot use certificate .* No such file"),
         ({"tls_cert": __file__}, "cannot use certificate .* PEM"),
+        ({"local_rows": "1e6"}, 'invalid local-rows: expected a number of rows, such as 1000000, not "1e6"'),
         ({"max_connections": "0"}, "invalid max-connections"),
         ({"login_timeout": "0"}, "invalid login-timeout"),
         ({"drain_timeout": "soon"}, "invalid drain-timeout"),

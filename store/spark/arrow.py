@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow
 
-from store.engine import EngineError, Session
+from store.engine import EngineError, Overflow, Session
 from store.spark.location import BATCH_ROWS
 
 _SPARK_TYPES = {"int16": "SMALLINT", "int32": "INTEGER", "int64": "BIGINT", "bool": "BOOLEAN", "date32[day]": "DATE"}
@@ -34,7 +34,8 @@ def for_spark(session: Session, select: str) -> pyarrow.RecordBatchReader:
         try:
             yield from (each.cast(schema) for each in rows)
         except OSError as error:  # Arrow's wrapping of any late error of DuckDB's, whose text may quote a value.
-            raise EngineError(str(error).partition(":")[0]) from error
+            kind = str(error).partition(":")[0]
+            raise Overflow() if kind == "Out of Range Error" else EngineError(kind) from error
 
     return pyarrow.RecordBatchReader.from_batches(schema, batches())
 

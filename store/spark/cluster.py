@@ -26,7 +26,7 @@ from pyspark.sql.connect.plan import SQL
 from pyspark.sql.connect.session import SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from store.engine import EngineBusy, EngineError, EngineUnreachable, ResultTooLarge
+from store.engine import EngineBusy, EngineError, EngineUnreachable, Overflow, ResultTooLarge
 from store.spark.layers import Views
 from store.spark.location import DAMAGE, ROW_GROUP_BYTES, Damaged, Location
 
@@ -62,6 +62,7 @@ _STALL_SECONDS, _RELEASE_SECONDS = 20, 2
 _POLL_SECONDS, _INTERRUPT_SECONDS = 0.02, 0.25
 _KEPT_VIEWS = 512
 _SESSION_LOST = ("INVALID_HANDLE", "INVALID_CURSOR", "NO_ACTIVE_SESSION", "RESPONSE_ALREADY_RECEIVED")
+_OVERFLOWS = ("ARITHMETIC_OVERFLOW", "NUMERIC_VALUE_OUT_OF_RANGE", "CAST_OVERFLOW")
 _UNREADABLE = ("PATH_NOT_FOUND", "FAILED_READ_FILE")
 _EXHAUSTION = re.compile(
     r"OutOfMemoryError|No space left on device|Permission denied|maxResultSize|ExecutorLostFailure"
@@ -245,6 +246,8 @@ class Cluster:
         if status in _LOST_STATUSES:
             code = status.name.lower().replace("_", " ")
         elif session and session is self._session and not code.startswith(_SESSION_LOST):
+            if code.startswith(_OVERFLOWS):
+                return Overflow()
             is_damage = code.startswith(_UNREADABLE) and DAMAGE.search(str(error))
             return Damaged(str(error)) if is_damage else EngineError(f"Spark failed: {code}")
         with self._lock:

@@ -1,11 +1,14 @@
 """Folding a table's layers into fewer. No row changes, so it goes on beside merges and statements. It blocks."""
 
+import logging
 import random
 from collections.abc import Sequence
 
 from catalog.tables import quote_identifier
 from store.spark.lake import Lake
 from store.spark.layers import MOST_DELETES, NUMBER, Layer, add_layer, all_layers, in_force
+
+log = logging.getLogger(__name__)
 
 _MOST_DELTAS = 8
 _SMALL_ROWS = 100_000  # Writing so many costs no more than any other job.
@@ -19,6 +22,7 @@ def compact_one(lake: Lake) -> bool:
     if due and _is_due(layers := lake.layers(random.choice(due))):
         is_whole = _has_drifted(layers) or _rows(layers[0]) <= _SMALL_ROWS
         add_layer(lake.session, _new_base(lake, layers) if is_whole else _one_delta(lake, layers[1:]))
+        log.debug("compacted %d layers of %s", len(layers), layers[0].table)
     return bool(due)
 
 

@@ -3,6 +3,7 @@
 Spark builds them and answers queries. A step of upkeep runs in the proxy instead if all that it reads is small.
 """
 
+import logging
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -37,6 +38,8 @@ from store.spark.location import Files, Location
 from store.spark.sites import Local, Remote, Site
 from store.standard_sql import Portable
 from store.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 REPLICA_ROWS = 1_000_000  # A roll-up is in the embedded engine too if, and only if, its count is at most this.
 
@@ -208,7 +211,10 @@ class Lake(Workspace):
 
     def _site_for(self, select: Portable) -> Site:
         _, views = self._resolved(select(dialect))
-        return self.local if self.is_small({files for sets in views.values() for files in sets}) else self.remote
+        rows = sum(files.rows for files in {files for sets in views.values() for files in sets})
+        is_local = rows <= self._local_rows
+        log.debug("a step that reads %d rows runs %s", rows, "in the proxy" if is_local else "on Spark")
+        return self.local if is_local else self.remote
 
     def _resolved(self, select: str) -> tuple[str, Views]:
         """With each table that it names defined. A name in a literal is no harm, as it need not exist."""

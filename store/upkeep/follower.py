@@ -12,7 +12,7 @@ from catalog.definitions import Definition
 from catalog.sources import Sources, leaves_of
 from pgwire.errors import PgError, SqlState
 from store.copy import Copy
-from store.engine import EngineError, EngineUnreachable
+from store.engine import EngineError, EngineUnreachable, Overflow
 from store.gate import Reading, Watch
 from store.manifest import save_manifest
 from store.replication.feed import Feed
@@ -215,7 +215,7 @@ class Follower:
         except EngineUnreachable:
             return False
         except EngineError as error:
-            if self._failed_merges == self._warehouse.merge_retries:
+            if isinstance(error, Overflow) or self._failed_merges == self._warehouse.merge_retries:
                 raise
             log.warning('could not merge into cache "%s", and will try again: %s', self._definition.name, error)
             self._failed_merges += 1

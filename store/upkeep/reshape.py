@@ -35,9 +35,11 @@ def reshape(space: Workspace, copy: Copy, transactions: Sequence[Transaction], d
 
 def _convert(space: Workspace, dialect: Dialect, old: Mirror, new: Mirror) -> None:
     changed = [name for name, profile in old.profiles.items() if storage(profile) != storage(new.profiles[name])]
-    if any(old.stored[name].form.kind is Kind.FLOAT and (old.is_bag or name in (old.key or ())) for name in changed):
+    for name in changed:
         # The engine prints floats otherwise than the stream does, so changes would not find their rows.
-        raise PgError(SqlState.FEATURE_NOT_SUPPORTED, f"a float that identifies a row of {old.table.name} is odd")
+        if old.stored[name].form.kind is Kind.FLOAT and (old.is_bag or name in (old.key or ())):
+            problem = f"{old.table.name}.{name} identifies rows, and has its first NaN, infinite or extreme value"
+            raise PgError(SqlState.FEATURE_NOT_SUPPORTED, problem)
     if changed:
         printed = {"present": "present"} | old.printed(dialect)
         kept = {DIGEST: DIGEST} if old.is_bag else {}

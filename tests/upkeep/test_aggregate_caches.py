@@ -157,3 +157,18 @@ def test_a_wide_table_can_be_parquet_too(sales):
     assert (table.num_rows, str(table.schema.field("sale_at").type)) == (3000, "timestamp[us, tz=UTC]")
     assert set(table["shop_region"].to_pylist()) == {"north", "south", None}
     sales.proxied.must('DROP CACHE "../w"')
+
+
+def test_a_sum_that_outgrows_the_engine_fails_the_cube_at_once_and_says_why(shared):
+    sql, start = "SELECT g, sum(n) FROM huge GROUP BY 1", len(shared.log())
+    shared.direct.must(
+        "CREATE TABLE huge (g int, n numeric(38, 10), id serial PRIMARY KEY); INSERT INTO huge VALUES (1, 1)"
+    )
+    shared.proxied.must(f"CREATE CACHE c AS {sql}")
+    shared.direct.must("INSERT INTO huge VALUES (1, 9e27), (1, 9e27)")
+    wait_until(lambda: "too large for the engine" in shared.proxied.must("SHOW CACHES").text[0][-1], timeout=180)
+    shared.check(sql, "postgres")
+    assert shared.proxied.simple("REFRESH CACHE c").sqlstate == "22003"
+    assert "will try again" not in shared.log()[start:]
+    shared.proxied.must("DROP CACHE c")
+    shared.direct.must("DROP TABLE huge")
