@@ -31,6 +31,7 @@ class Pace(NamedTuple):
     reads_per_write: float  # By each writer, on average.
     think_seconds: float = 0  # On average, between any client's steps. An engine of seconds needs some.
     patience: str = "300ms"  # After which a writer gives up on its read.
+    timeout_seconds: int = TIMEOUT_SECONDS  # For any other statement, and for the caches to serve again.
 
 
 def checked_read(session: Session, read: Read, checker: Checker) -> tuple[list[Row], str]:
@@ -73,7 +74,7 @@ class Clients:
         with self._turn:
             self._is_over = True
             self._turn.notify_all()
-            if not self._turn.wait_for(lambda: not self._busy, TIMEOUT_SECONDS):
+            if not self._turn.wait_for(lambda: not self._busy, self._pace.timeout_seconds):
                 raise Abandoned("a client never got its answer")
         for session in self._sessions:
             session.close()
@@ -83,7 +84,7 @@ class Clients:
         """No statement is under way and no transaction is open."""
         with self._turn:
             self._is_paused = True
-            if not self._turn.wait_for(lambda: not self._busy, TIMEOUT_SECONDS):
+            if not self._turn.wait_for(lambda: not self._busy, self._pace.timeout_seconds):
                 raise Abandoned("a client never got its answer")
         yield
         with self._turn:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import psycopg
 
-from bench.consistency.waiting import TIMEOUT_SECONDS
 from bench.peers import Postgres, configure, connect
 
 _LOST_CONNECTION = ("08", "57P")  # Prefixes of SQLSTATEs. An error that libpq itself raises has none.
@@ -16,8 +15,8 @@ class Unreachable(Exception):
 
 
 class Endpoint:
-    def __init__(self, url: Callable[[], str]) -> None:
-        self.url = url
+    def __init__(self, url: Callable[[], str], timeout_seconds: int) -> None:
+        self.url, self.timeout_seconds = url, timeout_seconds
         self.outages_begun = self.outages_ended = 0
 
     @contextmanager
@@ -32,7 +31,7 @@ class Session:
 
     def __init__(self, endpoint: Endpoint, settings: Mapping[str, str] = {}) -> None:
         self._endpoint = endpoint
-        self._settings = {"statement_timeout": f"{TIMEOUT_SECONDS}s", **settings}
+        self._settings = {"statement_timeout": f"{endpoint.timeout_seconds}s", **settings}
         self._connection: Postgres | None = None
         self._outages = 0  # That were over when the connection was made.
 

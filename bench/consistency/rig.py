@@ -14,7 +14,7 @@ from bench.consistency.checker import Checker
 from bench.consistency.clients import FORCED, Clients, Pace, checked_read
 from bench.consistency.endpoint import Endpoint, Session
 from bench.consistency.reads import CACHES, READS, Read
-from bench.consistency.waiting import POLL_SECONDS, TIMEOUT_SECONDS, Abandoned
+from bench.consistency.waiting import POLL_SECONDS, Abandoned
 from bench.peers import connect, is_cached
 from proxy.demo.postgres import ThrowawayServer
 from proxy.demo.process import ProxyProcess
@@ -27,6 +27,7 @@ class Rig:
         """Start everything but the clients. `stack` ends it all."""
         self.slot, self.random = slot, random
         self._poll_seconds = max(POLL_SECONDS, pace.think_seconds / 4)  # Some polls are reads.
+        self._timeout_seconds = pace.timeout_seconds
         self.data_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgwide-")))
         self.server = stack.enter_context(ThrowawayServer({"wal_level": "logical", "autovacuum_naptime": "5s"}))
         with connect(self.server.url()) as postgres:
@@ -35,7 +36,7 @@ class Rig:
         self.score = self._checker.score
         self.proxy = stack.enter_context(ProxyProcess(self.server.url(), self.data_dir, "--slot", slot))
 
-        self._direct, self._proxied = Endpoint(self.server.url), Endpoint(self.proxy.url)
+        self._direct, self._proxied = (Endpoint(each.url, pace.timeout_seconds) for each in (self.server, self.proxy))
         self.administrator = stack.enter_context(closing(Session(self._direct)))
         self._observer = stack.enter_context(closing(Session(self._proxied, FORCED)))
         self.clients = Clients(self._direct, self._proxied, self._checker, random, pace)
@@ -69,12 +70,12 @@ class Rig:
                     self._checker.rebase(books.counts(postgres))
 
     def wait_until(self, condition: Callable[[], object], what: str) -> None:
-        deadline = time.monotonic() + TIMEOUT_SECONDS
+        deadline = time.monotonic() + self._timeout_seconds
         while not condition():
             if not self.score.is_clean:
                 raise Abandoned(f"stopped while waiting for {what}")
             if time.monotonic() > deadline:
-                raise Abandoned(f"waited {TIMEOUT_SECONDS} seconds for {what}")
+                raise Abandoned(f"waited {self._timeout_seconds} seconds for {what}")
             time.sleep(self._poll_seconds)
 
     def wait_for_commits(self, count: int) -> None:

@@ -1,6 +1,6 @@
 """The bounds on every wait in a run."""
 
-TIMEOUT_SECONDS = 480  # Ample for Spark to build every cache again, on two busy cores.
+TIMEOUT_SECONDS = 60
 POLL_SECONDS = 0.02
 
 

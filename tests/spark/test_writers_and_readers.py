@@ -13,7 +13,8 @@ from bench.spark.cluster import DRIVER, WORKERS
 from tests.test_writers_and_readers import SEED
 
 IS_SOAK = "PGWIDE_LOCAL_ROWS" in os.environ
-PACE = Pace(reads_per_write=0.2, think_seconds=3 if IS_SOAK else 1, patience="5s")  # Each read is a job.
+# Each read is a job, and the cluster shares two cores with everything else.
+PACE = Pace(reads_per_write=0.2, think_seconds=3 if IS_SOAK else 1, patience="5s", timeout_seconds=480)
 
 
 def test_writers_and_readers_under_faults(cluster):
