@@ -1,11 +1,13 @@
 """The SQL that joins mirrors into wide rows. Building and merging differ only in which rows they join."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from catalog.types import Kind
+from rewriter.scalars import Stored
 from rewriter.tree import Ref
+from store.dictionary import Coded
 from store.layout import Layout
 from store.mirror import select_list
 from store.standard_sql import Dialect, unpadded
@@ -40,7 +42,7 @@ class Joins:
         ready = {name: f'r{each.role}."#{name}"' for name, each in coded.items()}
         if shape.cluster_by:
             roles = set().union(*(shape.ancestry(column.relation) for column in shape.cluster_by))
-            order = ", ".join(ready[layout.wide.stored[column].name] for column in shape.cluster_by)
+            order = _serpentine(layout, lambda column: ready[column.name])
             # A join that repeats rows must be made only once.
             if any(layout.census[role].repeated for role in roles):
                 return f"{self.wide_rows()}{order_by(layout)}"
@@ -112,5 +114,20 @@ class Joins:
 
 
 def order_by(layout: Layout) -> str:
-    order = ", ".join(layout.dialect.key_sql(layout.wide.stored[column]) for column in layout.shape.cluster_by)
-    return f" ORDER BY {order}" if order else ""
+    return f" ORDER BY {_serpentine(layout, layout.dialect.key_sql)}" if layout.shape.cluster_by else ""
+
+
+def _serpentine(layout: Layout, sql_of: Callable[[Stored], str]) -> str:
+    """The clustering's sort keys. A column turns back at each step of an integer or a code before it.
+
+    If it started over instead, the block that spans the step would hold both its least and its greatest value, and no
+    filter on it could skip that block.
+    """
+    keys: list[str] = []
+    parities: list[str] = []
+    for column in map(layout.wide.stored.__getitem__, layout.shape.cluster_by):
+        key = sql_of(column)
+        keys += [f"CASE WHEN ({' + '.join(parities)}) & 1 = 1 THEN {key} END DESC", key] if parities else [key]
+        if isinstance(column, Coded) or column.form.kind is Kind.INTEGER:
+            parities.append(f"({key} & 1)")
+    return ", ".join(keys)

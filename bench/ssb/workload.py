@@ -7,7 +7,7 @@ from bench.ssb.queries import TEMPLATES
 from bench.ssb.schema import KEYS, TABLES
 from bench.workload import Dimension, Goals, Workload, Writes
 
-CLUSTER_BY = "s_region, d_year, c_region, p_mfgr"
+CLUSTER_BY = "s_region, d_year, c_region, p_brand1"
 MIN_SPEEDUP = 40
 PUBLISHED_GOALS = Goals(always_cached=True, min_speedup=25)
 
