@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from accelerator.probe import Request
 from accelerator.statement_forms import CopyOut, Cursor, parameters_replaced
-from pgwire.batch import OURS, Batch, Reply
-from pgwire.frontend import NO_VALUES, PORTAL, STATEMENT, Bind, Execute, Parse, close, describe
+from pgwire.batch import CLOSE_PORTAL, CLOSE_STATEMENT, OURS, Batch, Reply
+from pgwire.frontend import NO_VALUES, PORTAL, STATEMENT, Bind, Execute, Parse, describe
 from store.snapshot import SNAPSHOT_SQL
 
 MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to be good.
@@ -41,13 +41,13 @@ def queue_finish(
     def run_utility(text: bytes, parameter_types: tuple[int, ...], given: Bind) -> Reply:
         batch.add(Parse(OURS, text, parameter_types).encode())
         bind(portal, given)
-        batch.add(close(STATEMENT, OURS))
+        batch.add(CLOSE_STATEMENT)
         return batch.add(Execute(portal).encode())
 
     if wrapping is None:
         trial = _queue_trial(batch, values) if request.max_rows is None else None
         bind(portal, formats=request.bind.result_formats)
-        batch.add(close(STATEMENT, OURS))  # A portal outlives its statement.
+        batch.add(CLOSE_STATEMENT)  # A portal outlives its statement.
         description, later = batch.add(describe(PORTAL, portal)), snapshot()  # The portal took its own at Bind.
         if request.max_rows is None:
             return Finish(description, Reply(), trial, later)
@@ -57,7 +57,7 @@ def queue_finish(
 
     description = batch.add(describe(STATEMENT, OURS))
     trial = _queue_trial(batch, values) if isinstance(wrapping, Cursor) else None
-    batch.add(close(STATEMENT, OURS))
+    batch.add(CLOSE_STATEMENT)
     if isinstance(wrapping, CopyOut):
         count = len(values.values)
         batch.run(_set_sql(count), bind=values)
@@ -73,7 +73,7 @@ def queue_late_trial(batch: Batch, sql: bytes, types: tuple[int, ...], values: B
     """For a portal that turned out to have more rows than the client asked for."""
     batch.add(Parse(OURS, sql, types).encode())
     rows = _queue_trial(batch, values)
-    batch.add(close(STATEMENT, OURS))
+    batch.add(CLOSE_STATEMENT)
     return rows
 
 
@@ -81,7 +81,7 @@ def _queue_trial(batch: Batch, values: Bind) -> Reply:
     """Once the client reads rows by itself, an error of ours could no longer be taken back."""
     batch.add(Bind(OURS, OURS, values.formats, values.values).encode())
     rows = batch.add(Execute(OURS, MAX_RESULT_ROWS).encode())
-    batch.add(close(PORTAL, OURS))
+    batch.add(CLOSE_PORTAL)
     return rows
 
 

@@ -13,9 +13,9 @@ from accelerator.detour import Detour
 from accelerator.statement_forms import CopyOut, Cursor
 from catalog.durations import parse_duration
 from pgwire.backend import Field
-from pgwire.batch import OURS, Reply
+from pgwire.batch import CLOSE_PORTAL, CLOSE_STATEMENT, OURS, Reply
 from pgwire.errors import PgError, warning
-from pgwire.frontend import BINARY, NO_VALUES, PORTAL, STATEMENT, Bind, Parse, close, describe
+from pgwire.frontend import BINARY, NO_VALUES, PORTAL, STATEMENT, Bind, Parse, describe
 from pgwire.values import decode_array, decode_integer
 from rewriter.parse import Statement
 from rewriter.refusal import Reason, Refusal
@@ -29,6 +29,8 @@ _CHEAP_PLANNING = {
     "join_collapse_limit": "1",
     "from_collapse_limit": "1",
     "max_parallel_workers_per_gather": "0",
+    "enable_mergejoin": "off",  # These two are most of the paths that are weighed for each join.
+    "enable_memoize": "off",
     "work_mem": "64kB",  # Bind allocates each hash table at the size that the plan expects.
 }
 _SETTINGS = (
@@ -111,7 +113,7 @@ def read_mode(setting: str) -> tuple[Mode, PgError | None]:
 
 def read_staleness(setting: str) -> tuple[float, PgError | None]:
     try:
-        return parse_duration(setting.strip() or "0"), None
+        return parse_duration(setting) if setting.strip() else 0, None
     except ValueError:
         message = f'invalid value for parameter "pgwide.max_staleness": "{setting}", so it is 0'
         return 0, warning(message, hint="Write a length of time, such as '30s' or '5 min'.")
@@ -151,8 +153,8 @@ async def probe(detour: Detour, request: Request, statement: Statement, lc_monet
     own = batch.add(describe(STATEMENT, OURS))
     batch.add(Bind(OURS, OURS, bind.formats, bind.values, () if request.wrapping else bind.result_formats).encode())
     description = batch.add(describe(PORTAL, OURS))
-    batch.add(close(PORTAL, OURS))
-    batch.add(close(STATEMENT, OURS))
+    batch.add(CLOSE_PORTAL)
+    batch.add(CLOSE_STATEMENT)
     # Names and the snapshot are read last, when the tables are locked and so cannot change any more.
     names = tuple(name.encode() for name in statement.relations) + (
         (request.prepared_as,) if request.prepared_as else ()

@@ -21,9 +21,9 @@ from accelerator.execution import Execution
 from accelerator.finish import Finish
 from accelerator.latitude import latitude
 from accelerator.probe import Request
-from pgwire.batch import OURS, Batch, Reply
+from pgwire.batch import CLOSE_STATEMENT, OURS, Batch, Reply
 from pgwire.errors import PgError, SqlState
-from pgwire.frontend import PORTAL, STATEMENT, SYNC, Bind, Execute, Parse, close
+from pgwire.frontend import PORTAL, SYNC, Bind, Execute, Parse, close
 from rewriter.refusal import Reason, Refusal
 from store.snapshot import SNAPSHOT_SQL, Snapshot
 from store.store import Store
@@ -115,7 +115,7 @@ def _bind_original(batch: Batch, request: Request) -> Reply:
     before = batch.run(_BEFORE)
     batch.add(Parse(OURS, request.sql, request.types).encode())
     batch.add(Bind(_ORIGINAL, OURS, request.bind.formats, request.bind.values).encode())
-    batch.add(close(STATEMENT, OURS))
+    batch.add(CLOSE_STATEMENT)
     return before
 
 

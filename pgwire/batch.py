@@ -11,6 +11,8 @@ from pgwire.frontend import NO_VALUES, PORTAL, STATEMENT, Bind, Execute, Parse, 
 # The name of our statement and portal. The client's unnamed ones must survive, so ours have a name.
 OURS = b"pgwide_" + secrets.token_hex(6).encode()
 MAX_REPLY_BYTES = 64 << 20
+CLOSE_STATEMENT, CLOSE_PORTAL = close(STATEMENT, OURS), close(PORTAL, OURS)
+_EXECUTE = Execute(OURS).encode()
 
 
 @dataclass(slots=True)
@@ -82,22 +84,22 @@ class Batch:
         """Run `sql` with the values and formats of `bind`: its row description, and its rows."""
         self.add(Parse(OURS, sql, types).encode())
         self.add(Bind(OURS, OURS, bind.formats, bind.values, bind.result_formats).encode())
-        self.add(close(STATEMENT, OURS))
+        self.add(CLOSE_STATEMENT)
         description = self.add(describe(PORTAL, OURS)) if described else Reply()
-        rows = self.add(Execute(OURS).encode())
-        self.add(close(PORTAL, OURS))
+        rows = self.add(_EXECUTE)
+        self.add(CLOSE_PORTAL)
         return description, rows
 
     def describe(self, sql: bytes, types: tuple[int, ...]) -> Reply:
         self.add(Parse(OURS, sql, types).encode())
         description = self.add(describe(STATEMENT, OURS))
-        self.add(close(STATEMENT, OURS))
+        self.add(CLOSE_STATEMENT)
         return description
 
     def tidy(self) -> None:
         """Close what a failed batch left open."""
-        self.add(close(PORTAL, OURS))
-        self.add(close(STATEMENT, OURS))
+        self.add(CLOSE_PORTAL)
+        self.add(CLOSE_STATEMENT)
 
     @property
     def error(self) -> PgError | None:
