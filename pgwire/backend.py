@@ -4,13 +4,14 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pgwire.framing import Reader, frame, values
+from pgwire.framing import ProtocolError, Reader, frame, values
 
 IDLE, IN_TRANSACTION, FAILED = b"I", b"T", b"E"
 
 Row = tuple[bytes | None, ...]
 
 _FIELD = struct.Struct("!IhIhih")
+_ROW_HEADER, _VALUE_SIZE = struct.Struct("!xiH").unpack_from, struct.Struct("!i").unpack_from
 
 
 class Field(NamedTuple):
@@ -40,11 +41,22 @@ def data_row(row: Row) -> bytes:
 
 
 def decode_rows(messages: bytes) -> list[Row]:
-    """Decode a run of DataRow messages."""
-    reader, rows = Reader(messages), []
-    while not reader.exhausted:
-        reader.take(5)
-        rows.append(reader.values())
+    """Decode a run of DataRow messages. A lookup returns thousands, so this does without a Reader."""
+    rows, at = [], 0
+    try:
+        while at < len(messages):
+            length, count = _ROW_HEADER(messages, at)
+            end, row = at + 1 + length, []
+            at += 7
+            for _ in range(count):
+                (size,) = _VALUE_SIZE(messages, at)
+                start, at = at + 4, at + 4 + max(size, 0)
+                row.append(None if size < 0 else messages[start:at])
+            if not at == end <= len(messages):
+                raise ProtocolError("a row is not as long as its values")
+            rows.append(tuple(row))
+    except struct.error as error:
+        raise ProtocolError("message is shorter than its fields") from error
     return rows
 
 
