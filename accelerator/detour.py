@@ -116,9 +116,13 @@ def deadline(started: float, statement_timeout: str) -> float | None:
     return started + int(number) * _SECONDS[unit] if int(number) else None
 
 
-@asynccontextmanager
-async def interruptible(client: ClientConnection, until: float | None) -> AsyncIterator[None]:
+def interruptible(client: ClientConnection, until: float | None) -> AbstractAsyncContextManager[None]:
     """For work outside PostgreSQL, which a cancel request or statement_timeout would not reach."""
+    return client.cancellable() if until is None else _timed(client, until)
+
+
+@asynccontextmanager
+async def _timed(client: ClientConnection, until: float) -> AsyncIterator[None]:
     try:
         async with client.cancellable(), asyncio.timeout_at(until):
             yield

@@ -105,7 +105,8 @@ class Freshness:
 
     async def deltas_ready(self, views: Views, used: Iterable[WideTable], patience: float) -> bool:
         """Wait until the views' deltas have taken their snapshot's changes, or given up. False if it takes too long."""
-        for delta in filter(None, (views.by_table[wide].delta for wide in used)):
+        deltas = (views.by_table[wide].delta for wide in used)
+        for delta in (each for each in deltas if each and each.taken < len(each.backlog)):
             try:
                 async with _deadline(patience, delta.behind_since):
                     await delta.reach(views.snapshot)
@@ -176,10 +177,11 @@ class Freshness:
             at = earliest()
             return all(each.is_lost or each.is_proven(barrier.proven, at) for each in followers)
 
-        with suppress(TimeoutError, PgError):
-            async with _deadline(patience, barrier.waiting_since):
-                for _ in range(2):  # The first round may have begun before the snapshot was taken.
-                    if not is_proven():
+        if not is_proven():
+            with suppress(TimeoutError, PgError):
+                async with _deadline(patience, barrier.waiting_since):
+                    await barrier.round()
+                    if not is_proven():  # That round may have begun before the snapshot was taken.
                         await barrier.round()
         at, proof = earliest(), barrier.proven
         return (

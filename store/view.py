@@ -102,7 +102,10 @@ def start_early(warehouse: Warehouse, copy: Copy, query: EngineQuery, max_rows: 
 
 async def fetch(views: Iterable[View], query: EngineQuery, max_rows: int, started: Fetch | None = None) -> Fetch:
     """`started` is this very query, begun early on its one copy. It is used if the stored rows will do."""
-    views, began = [view for view in views if view.is_read_by(query)], time.thread_time()
+    views = [view for view in views if view.is_read_by(query)]
+    if not any(view.delta and view.delta.backlog for view in views):
+        return started or _start_on(views, query, max_rows, {})
+    began = time.thread_time()
     folds = [(view, fold) for view in views if (fold := await view.fold(query))]
     try:
         rows = {fold.layout.table: each for _, fold in folds if (each := fold.rows_to_read())}
