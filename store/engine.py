@@ -4,10 +4,9 @@ import asyncio
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -17,7 +16,7 @@ import pyarrow
 
 from rewriter.clustering import BLOCK_ROWS
 from rewriter.render import quote_literal
-from rewriter.scalars import EngineQuery
+from rewriter.scalars import EngineQuery, Output
 from store.dialect import query_sql
 from store.dictionary import Coded
 from store.standard_sql import Relations
@@ -29,15 +28,14 @@ _Tuples = list[tuple[Any, ...]]
 
 MAX_RESULT_CHARACTERS = 16 << 20
 _FILES_PREFIX = "pgwide-engine-"
-MAX_WAITING_QUERIES = 256
+_MOST_WAITING_QUERIES = 256
 _QUERY_THREADS = 8  # More than the cores, so that a few heavy queries leave room for light ones.
 _HAND_OVER_SECONDS = 0.0005
 _BATCH_ROWS = 2_048
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
-    "compressed_materialization build_side_probe_side join_filter_pushdown top_n "
-    "common_subexpressions"
+    "build_side_probe_side join_filter_pushdown top_n common_subexpressions"
 )
 _UPKEEP_THREADS = 4
 # The text of these may hold a row's values or a query's literals, which logs and SHOW CACHES must not.
@@ -109,9 +107,8 @@ class Engine:
         self._database: Session | None = None
         self._idle: list[Session] = []
         self._statements: dict[Hashable, duckdb.Statement] = {}
-        self._fetching = 0
         # Queries, loading and upkeep have threads of their own, so that none waits behind another.
-        self.readers = ThreadPoolExecutor(_QUERY_THREADS, "engine-query")
+        self.readers = QueryPool(_QUERY_THREADS, "engine-query")
         self.loader = ThreadPoolExecutor(1, "engine-load")
         self.keepers = ThreadPoolExecutor(_UPKEEP_THREADS, "engine-upkeep")
 
@@ -131,14 +128,8 @@ class Engine:
                 session.execute(self._parsed(query, guard, {name: r.sql for name, r in sources.items()}, session))
                 return fetch_columns(session, query, max_rows)
 
-        def on_done() -> None:
-            self._fetching -= 1
-
-        if self._fetching >= _QUERY_THREADS + MAX_WAITING_QUERIES:
-            raise EngineBusy
-        has_idle_thread = self._fetching < _QUERY_THREADS and bool(self._idle)
-        job = Job(self.readers, self.connection, run, on_done)
-        self._fetching += 1
+        has_idle_thread = self.readers.has_idle_thread and bool(self._idle)
+        job = self.readers.admit(self.connection, run)
         if has_idle_thread:  # Hand over the interpreter now, or the thread may not get it for a millisecond.
             job.started.wait(_HAND_OVER_SECONDS)
         return job
@@ -288,33 +279,46 @@ def registered(session: Session, tables: Mapping[str, Lent]) -> Iterator[None]:
         del loan.table
 
 
-def fetch_rows(
-    session: Session, max_rows: int, max_characters: int, decode: Callable[[_Tuples], _Tuples] = list
-) -> tuple[_Tuples, int]:
-    """The result of the last statement, which is all text once decoded, and its length."""
+def fetch_rows(session: Session, max_rows: int, max_characters: int) -> tuple[_Tuples, int]:
+    """The result of the last statement, which is all text, and its length."""
     rows: _Tuples = []
     size = 0
-    while batch := session.fetchmany(_BATCH_ROWS):
-        rows += (batch := decode(batch))
-        size += sum(map(len, filter(None, chain.from_iterable(batch))))
-        if len(rows) > max_rows or size > max_characters:
+    for batch in _batches(session, max_rows):
+        rows += batch
+        if (size := size + _characters(batch)) > max_characters:
             raise ResultTooLarge
     return rows, size
 
 
 def fetch_columns(session: Session, query: EngineQuery, max_rows: int) -> Columns:
-    rows, _ = fetch_rows(session, max_rows, MAX_RESULT_CHARACTERS, partial(_decoded, query))
-    return list(zip(*rows, strict=True)) or [()] * len(query.outputs)
+    """Likewise, but for its codes."""
+    columns: list[list[str | None]] = [[] for _ in query.outputs]
+    size = 0
+    for batch in _batches(session, max_rows):
+        parts = [_decoded(*each) for each in zip(query.outputs, zip(*batch, strict=True), strict=True)]
+        if (size := size + _characters(parts)) > MAX_RESULT_CHARACTERS:
+            raise ResultTooLarge
+        for column, part in zip(columns, parts, strict=True):
+            column += part
+    return list(map(tuple, columns))
 
 
-def _decoded(query: EngineQuery, rows: _Tuples) -> _Tuples:
-    columns = (
-        [None if code is None else output.dictionary.values[code] for code in column]
-        if isinstance(output, Coded)
-        else column
-        for output, column in zip(query.outputs, zip(*rows, strict=True), strict=True)
-    )
-    return list(zip(*columns, strict=True))
+def _batches(session: Session, max_rows: int) -> Iterator[_Tuples]:
+    while batch := session.fetchmany(_BATCH_ROWS):
+        if (max_rows := max_rows - len(batch)) < 0:
+            raise ResultTooLarge
+        yield batch
+
+
+def _characters(cells: Iterable[Iterable[str | None]]) -> int:
+    return sum(map(len, filter(None, chain.from_iterable(cells))))
+
+
+def _decoded(output: Output, column: Sequence[Any]) -> Sequence[str | None]:
+    if not isinstance(output, Coded):
+        return column
+    values = output.dictionary.values
+    return [None if code is None else values[code] for code in column]
 
 
 def _is_damage(error: BaseException) -> bool:
@@ -339,8 +343,8 @@ class Job(Generic[Result]):
         self.started = threading.Event()
         self._task = pool.submit(self._run, connect, work)
         self._outcome = asyncio.wrap_future(self._task)
-        self._outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._outcome.add_done_callback(lambda _: on_done())
+        self._on_done = on_done
+        self._outcome.add_done_callback(self._end)
 
     async def result(self) -> Result:
         try:
@@ -358,6 +362,11 @@ class Job(Generic[Result]):
                 self._running.interrupt()
         # An interrupt that comes before its statement starts is lost, so repeat it.
         self._outcome.get_loop().call_later(0.05, self.stop)
+
+    def _end(self, outcome: asyncio.Future[Result]) -> None:
+        if not outcome.cancelled():
+            outcome.exception()  # Nobody awaits a job that was started on a wrong guess.
+        self._on_done()
 
     def _run(
         self,
@@ -379,3 +388,26 @@ class Job(Generic[Result]):
             raise EngineError(type(error).__name__) from error
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
             raise EngineError(str(error).partition("\n")[0]) from error
+
+
+class QueryPool(ThreadPoolExecutor):
+    """Threads for clients' statements, of which only so many may wait: PostgreSQL answers the rest."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        super().__init__(threads, name)
+        self._spare = threads  # Below zero, it counts those that wait.
+
+    @property
+    def has_idle_thread(self) -> bool:
+        return self._spare > 0
+
+    def admit(self, connect: Callable[[], AbstractContextManager[Held]], work: Callable[[Held], Result]) -> Job[Result]:
+        """Raises EngineBusy."""
+        if -self._spare >= _MOST_WAITING_QUERIES:
+            raise EngineBusy
+        job = Job(self, connect, work, self._release)
+        self._spare -= 1
+        return job
+
+    def _release(self) -> None:
+        self._spare += 1

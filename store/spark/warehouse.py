@@ -14,13 +14,13 @@ from rewriter.scalars import EngineQuery, Nested
 from store import dialect as duckdb_dialect
 from store.copy import Copy
 from store.engine import (
-    MAX_WAITING_QUERIES,
     Columns,
     Engine,
     EngineBusy,
     EngineError,
     EngineUnreachable,
     Job,
+    QueryPool,
     Rows,
     Session,
     fetch_columns,
@@ -61,10 +61,9 @@ class SparkWarehouse(Warehouse):
         self.place = location.url
         self._upstream, self._location, self._local_rows = upstream, location, local_rows
         self._cluster, self._collector = Cluster(url, location), Collector(location)
-        self._readers = ThreadPoolExecutor(_QUERY_THREADS, "spark-query")
+        self._readers = QueryPool(_QUERY_THREADS, "spark-query")
         self._keepers = ThreadPoolExecutor(_UPKEEP_THREADS, "spark-upkeep")
         self._loop = asyncio.get_running_loop()
-        self._fetching = 0
         engine.on_open = create_manifest
 
     @property
@@ -85,13 +84,7 @@ class SparkWarehouse(Warehouse):
                 lake.session.execute(f"SELECT {_printed(query)} FROM {relation}")
                 return fetch_columns(lake.session, query, max_rows)
 
-        def on_done() -> None:
-            self._fetching -= 1
-
-        if self._fetching >= _QUERY_THREADS + MAX_WAITING_QUERIES:
-            raise EngineBusy
-        self._fetching += 1
-        return Job(self._readers, self._impatient, in_transaction(run), on_done)
+        return self._readers.admit(self._impatient, in_transaction(run))
 
     def explain(self, copies: Sequence[Copy], query: EngineQuery) -> list[tuple[str, str]]:
         if _is_replicated(copies, query):
