@@ -96,6 +96,11 @@ def with_position_moved(message: Piece, characters: int) -> bytes:
     return frame(message.tag, b"\0".join(moved))
 
 
+def sentence(phrase: str) -> str:
+    """A message's wording as a detail's: with a capital and a full stop."""
+    return f"{phrase[:1].upper()}{phrase[1:].removesuffix('.')}."
+
+
 def notice(message: str, *, detail: str | None = None, hint: str | None = None) -> PgError:
     return PgError(SqlState.SUCCESSFUL_COMPLETION, message, detail=detail, hint=hint, severity="NOTICE")
 

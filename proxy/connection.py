@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pgwire.errors import PgError, SqlState
+from pgwire.errors import PgError, SqlState, sentence
 from pgwire.framing import ProtocolError
 from pgwire.frontend import CANCEL_REQUEST, Startup
 from proxy.certificates import reason_for
@@ -115,7 +115,7 @@ class Connection:
             server, welcome = await self._proxy.logins.log_in(client, packet)
         except OSError as error:
             reason = reason_for(error)
-            detail = f"{reason[:1].upper()}{reason[1:]}."
+            detail = sentence(reason)
             raise PgError(
                 SqlState.CONNECTION_FAILURE, "pgwide could not connect to PostgreSQL", detail=detail
             ) from None

@@ -14,7 +14,7 @@ from catalog.definitions import Definition, Refresh
 from catalog.introspect import Connection
 from catalog.sources import Sources, leaves_of, read_sources
 from catalog.tables import Table
-from pgwire.errors import PgError, SqlState, notice
+from pgwire.errors import PgError, SqlState, notice, sentence
 from rewriter.needs import Answers
 from store.blueprint import Blueprint, check_rollup, draw, evaluate_constants, read_zone
 from store.checksum import Checksum, checksum
@@ -277,18 +277,13 @@ def _worded(message: str) -> Iterator[None]:
         yield
     except EngineUnreachable as error:
         hint = "Check the cluster, and the engine setting."
-        raise PgError(SqlState.CONNECTION_FAILURE, message, detail=_sentence(error), hint=hint) from error
+        raise PgError(SqlState.CONNECTION_FAILURE, message, detail=sentence(str(error)), hint=hint) from error
     except Overflow as error:
         hint = "Its numbers have at most 38 digits. Leave that expression out of the cache, or those rows."
-        raise PgError(SqlState.NUMERIC_VALUE_OUT_OF_RANGE, message, detail=_sentence(error), hint=hint) from error
+        raise PgError(SqlState.NUMERIC_VALUE_OUT_OF_RANGE, message, detail=sentence(str(error)), hint=hint) from error
     except EngineError as error:
         hint = "Check the free space where the caches are kept, and the engine's memory."
-        raise PgError(SqlState.INSUFFICIENT_RESOURCES, message, detail=_sentence(error), hint=hint) from error
-
-
-def _sentence(error: EngineError) -> str:
-    text = str(error).removesuffix(".")
-    return f"{text[:1].upper()}{text[1:]}."
+        raise PgError(SqlState.INSUFFICIENT_RESOURCES, message, detail=sentence(str(error)), hint=hint) from error
 
 
 def _name(kind: str) -> str:

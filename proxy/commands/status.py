@@ -4,7 +4,7 @@ from pathlib import Path
 
 from accelerator.advisor.advice import Advice
 from catalog.definitions import Definition, Refresh
-from pgwire.errors import PgError, notice
+from pgwire.errors import PgError, notice, sentence
 from proxy.commands.tables import Cell
 from store.cache import Cache, State
 from store.copy import Copy
@@ -93,4 +93,4 @@ def _interval(definition: Definition) -> str:
 
 
 def _sentences(error: PgError) -> str:
-    return " ".join(filter(None, [f"{error.message[:1].upper()}{error.message[1:]}.", error.detail, error.hint]))
+    return " ".join(filter(None, [sentence(error.message), error.detail, error.hint]))

@@ -9,7 +9,7 @@ from pathlib import Path
 from catalog.introspect import Connection, read_tables
 from catalog.sources import Sources, read_sources
 from catalog.tables import Catalog, Table
-from pgwire.errors import PgError, SqlState
+from pgwire.errors import PgError, SqlState, sentence
 from proxy.doctor.platforms import Platform, detect_platform
 from proxy.engines import spark_problem
 from proxy.settings import Settings, StartupError
@@ -135,7 +135,7 @@ async def examine(upstream: Upstream, settings: Settings, tables: Sequence[str])
         facts = [await _describe(connection, each) for each in blueprints]
     if settings.cache_location:
         problem = await asyncio.to_thread(spark_problem, settings)
-        checks["Spark"] = [Finding(Severity.PROBLEM, f"{problem[0].upper()}{problem[1:]}.")] if problem else []
+        checks["Spark"] = [Finding(Severity.PROBLEM, sentence(problem))] if problem else []
     return Examination(version.split()[0], upstream.database, upstream.role, platform, checks, facts)
 
 
