@@ -74,7 +74,7 @@ soak: postgres
 	@$(BIN)/python -m bench.consistency $(ARGS)
 
 soak-spark: postgres spark
-	PGWIDE_LOCAL_ROWS=500 $(SPARK)/bin/python -m pytest --capture=no tests/spark/test_writers_and_readers.py $(ARGS)
+	PGWIDE_TEST_SOAK=1 $(SPARK)/bin/python -m pytest --capture=no tests/spark/test_writers_and_readers.py $(ARGS)
 
 # One resolution for every platform and every supported Python.
 lock: | $(BIN)/pip

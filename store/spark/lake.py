@@ -137,7 +137,7 @@ class Lake(Workspace):
         return [files for layer in self.layers(table) for files in layer.files]
 
     def is_small(self, sets: Iterable[Files]) -> bool:
-        return sum(files.rows for files in sets) <= self._local_rows
+        return _rows(sets) <= self._local_rows
 
     def relation(self, table: str, layers: Sequence[Layer] | None = None) -> str:
         """Of the table as it is now, or of some of its layers alone. Later changes do not affect it."""
@@ -211,9 +211,8 @@ class Lake(Workspace):
 
     def _site_for(self, select: Portable) -> Site:
         _, views = self._resolved(select(dialect))
-        rows = sum(files.rows for files in {files for sets in views.values() for files in sets})
-        is_local = rows <= self._local_rows
-        log.debug("a step that reads %d rows runs %s", rows, "in the proxy" if is_local else "on Spark")
+        is_local = self.is_small(read := {files for sets in views.values() for files in sets})
+        log.debug("a step that reads %d rows runs %s", _rows(read), "in the proxy" if is_local else "on Spark")
         return self.local if is_local else self.remote
 
     def _resolved(self, select: str) -> tuple[str, Views]:
@@ -230,6 +229,10 @@ class Lake(Workspace):
         for files in (files for layer in layers for files in layer.files):
             self._pin(files.directory)
         return layers
+
+
+def _rows(sets: Iterable[Files]) -> int:
+    return sum(files.rows for files in sets)
 
 
 def _portable(select: str | Portable) -> Portable:

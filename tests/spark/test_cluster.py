@@ -6,6 +6,7 @@ import pytest
 
 from bench.spark.cluster import DRIVER, WORKERS
 from proxy.demo.postgres import free_port
+from tests.spark.test_files import is_merged
 from tests.support.command_line import pgwide_json
 from tests.support.database import FORCE, Database
 from tests.support.http import fetch
@@ -72,7 +73,7 @@ def test_only_the_steps_that_read_a_large_table_run_on_the_cluster(server, clust
     with Database(server, tmp_path / "pgwide", "--local-rows", "10000") as db:
         create_sales(db).proxied.must("ALTER CACHE c ADD ROLLUP by_day (day, sum(amount))")
         assert not needs_a_job("INSERT INTO city VALUES (4, 'Goa'); INSERT INTO sale VALUES (0, 4, 7, '2024-01-01')")
-        assert "folded in" not in dict(db.proxied.must(f"EXPLAIN CACHE {TOTALS}").text)
+        assert is_merged(db)
         assert needs_a_job("UPDATE sale SET amount = 1 WHERE sale_id < 50")
         assert needs_a_job("UPDATE city SET name = 'Bonn' WHERE city_id = 4")
         db.check(TOTALS)

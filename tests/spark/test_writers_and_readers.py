@@ -1,7 +1,7 @@
 """No answer is stale or torn on Spark either, under the usual faults and those of a cluster.
 
 These tables are small, so the proxy merges them and Spark builds and reads them. `make soak-spark` lowers
-PGWIDE_LOCAL_ROWS below the sales' count. Most reads then pass through while the cluster merges.
+--local-rows below the sales' count. Most reads then pass through while the cluster merges.
 """
 
 import os
@@ -12,12 +12,14 @@ from bench.consistency.run import failures, run, summary, violations
 from bench.spark.cluster import DRIVER, WORKERS
 from tests.test_writers_and_readers import SEED
 
-IS_SOAK = "PGWIDE_LOCAL_ROWS" in os.environ
+IS_SOAK = os.environ.get("PGWIDE_TEST_SOAK") == "1"
 # Each read is a job, and the cluster shares two cores with everything else.
 PACE = Pace(reads_per_write=0.2, think_seconds=3 if IS_SOAK else 1, patience="5s", timeout_seconds=480)
 
 
-def test_writers_and_readers_under_faults(cluster):
+def test_writers_and_readers_under_faults(cluster, monkeypatch):
+    monkeypatch.setenv("PGWIDE_LOCAL_ROWS", "500" if IS_SOAK else "1000000")
+
     def outage(rig, *names):
         cluster.kill(*names)
         try:
@@ -37,3 +39,4 @@ def test_writers_and_readers_under_faults(cluster):
     found = violations(score) if IS_SOAK else failures(score)
     assert not found, "\n".join([f"with PGWIDE_TEST_SEED={SEED}:", *found])
     assert len(score.faults) == len(kinds)
+    assert score.cache_share > 0
