@@ -342,17 +342,19 @@ class Job(Generic[Result]):
         self._lock = threading.Lock()  # So that an interrupt cannot reach the connection's next job.
         self.started = threading.Event()
         self._task = pool.submit(self._run, connect, work)
-        self._outcome = asyncio.wrap_future(self._task)
-        self._on_done = on_done
-        self._outcome.add_done_callback(self._end)
+        self._loop, self._ended, self._on_done = asyncio.get_running_loop(), asyncio.Event(), on_done
+        self._task.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._end))
 
     async def result(self) -> Result:
         try:
-            return await asyncio.shield(self._outcome)
+            await self._ended.wait()
         except asyncio.CancelledError:
             self.stop()
-            await asyncio.wait([self._outcome])
+            await self._ended.wait()
             raise
+        if self._task.cancelled():
+            raise asyncio.CancelledError
+        return self._task.result()
 
     def stop(self) -> None:
         if self._task.done() or self._task.cancel():
@@ -361,11 +363,10 @@ class Job(Generic[Result]):
             if self._running:
                 self._running.interrupt()
         # An interrupt that comes before its statement starts is lost, so repeat it.
-        self._outcome.get_loop().call_later(0.05, self.stop)
+        self._loop.call_later(0.05, self.stop)
 
-    def _end(self, outcome: asyncio.Future[Result]) -> None:
-        if not outcome.cancelled():
-            outcome.exception()  # Nobody awaits a job that was started on a wrong guess.
+    def _end(self) -> None:
+        self._ended.set()
         self._on_done()
 
     def _run(
