@@ -1,5 +1,6 @@
 """One statement's way: parse, probe, prove the cache current, plan, reduce, finish."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
@@ -134,13 +135,17 @@ class Accelerator:
     async def _from_cache(self, detour: Detour, request: Request, parsed: Parsed) -> Answer:
         execution, finish, fetches = await self._attempt(detour, request, parsed)
         detour.raise_if_interrupted()
-        execution.record.in_cache.add(seconds := time.monotonic() - execution.started)
+        # The client need not wait for this. It runs before the task of any later statement.
+        asyncio.get_running_loop().call_soon(self._count, parsed, execution, fetches, time.monotonic())
+        return _answer(_cache_route(execution.planned.plan), request, execution.probe, finish, parsed.shape.text)
+
+    def _count(self, parsed: Parsed, execution: Execution, fetches: list[Fetch], ended: float) -> None:
+        execution.record.in_cache.add(seconds := ended - execution.started)
         plan, tables = execution.planned.plan, {table for fetch in fetches for table in fetch.query.tables}
         for wide in plan.caches:
             self.store.count_hit(wide, tables)
         parsed.shape.sighting.reads_wide = any(wide.table in tables for wide in plan.caches)
-        self.advisor.workload.note(parsed.shape.text, request.sql, seconds, None, parsed.shape.sighting)
-        return _answer(_cache_route(plan), request, execution.probe, finish, parsed.shape.text)
+        self.advisor.workload.note(parsed.shape.text, execution.request.sql, seconds, None, parsed.shape.sighting)
 
     async def explain(self, client: ClientConnection, sql: bytes) -> list[tuple[str, str]]:
         """Everything but the finish is really done, so this says what would happen, to one who may run it."""

@@ -5,9 +5,9 @@ the probe took. Inside the client's own transaction, a savepoint contains a fail
 """
 
 import asyncio
-import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from string import ascii_lowercase
 from typing import Protocol
 
 from pgwire.batch import OURS, Batch
@@ -112,8 +112,8 @@ class Detour:
 
 
 def deadline(started: float, statement_timeout: str) -> float | None:
-    number, unit = re.split(r"(?<=\d)(?!\d)", statement_timeout, maxsplit=1)
-    return started + int(number) * _SECONDS[unit] if int(number) else None
+    number = statement_timeout.rstrip(ascii_lowercase)
+    return started + int(number) * _SECONDS[statement_timeout[len(number) :]] if int(number) else None
 
 
 def interruptible(client: ClientConnection, until: float | None) -> AbstractAsyncContextManager[None]:

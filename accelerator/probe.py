@@ -94,7 +94,7 @@ class Probe:
     postgres_plan: dict[str, Any]  # Empty unless asked for.
 
     @property
-    def fields(self) -> list[Field]:
+    def fields(self) -> tuple[Field, ...]:
         return self.description.fields
 
     @property

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from pgwire.framing import ProtocolError, Reader, frame, values
@@ -31,9 +32,10 @@ def row_description(fields: Sequence[Field]) -> bytes:
     return frame(b"T", struct.pack("!H", len(fields)) + body)
 
 
-def decode_fields(body: bytes) -> list[Field]:
+@lru_cache  # Each answer from a cache waits for two of these, and a dashboard has few.
+def decode_fields(body: bytes) -> tuple[Field, ...]:
     reader = Reader(body)
-    return [Field(reader.string(), *_FIELD.unpack(reader.take(18))) for _ in range(reader.unsigned(2))]
+    return tuple(Field(reader.string(), *_FIELD.unpack(reader.take(18))) for _ in range(reader.unsigned(2)))
 
 
 def data_row(row: Row) -> bytes:

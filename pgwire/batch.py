@@ -56,8 +56,8 @@ class Reply:
         return decode_rows(b"".join(piece.data for piece in self.pieces[:-1]))
 
     @property
-    def fields(self) -> list[Field]:
-        return decode_fields(self.pieces[-1].body) if self.pieces[-1].tag == b"T" else []
+    def fields(self) -> tuple[Field, ...]:
+        return decode_fields(self.pieces[-1].body) if self.pieces[-1].tag == b"T" else ()
 
     @property
     def parameter_types(self) -> tuple[int, ...]:

@@ -84,6 +84,6 @@ class Portals:
         return None
 
 
-def _in_formats(description: bytes, like: list[Field]) -> list[Field]:
+def _in_formats(description: bytes, like: tuple[Field, ...]) -> tuple[Field, ...]:
     own = decode_fields(description[5:])
-    return [a._replace(format=b.format) for a, b in zip(own, like, strict=True)] if len(own) == len(like) else own
+    return tuple(a._replace(format=b.format) for a, b in zip(own, like, strict=True)) if len(own) == len(like) else own
