@@ -342,8 +342,14 @@ class Job(Generic[Result]):
         self._lock = threading.Lock()  # So that an interrupt cannot reach the connection's next job.
         self.started = threading.Event()
         self._task = pool.submit(self._run, connect, work)
-        self._loop, self._ended, self._on_done = asyncio.get_running_loop(), asyncio.Event(), on_done
-        self._task.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._end))
+        self._loop, self._ended = loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def end() -> None:
+            ended.set()
+            on_done()
+
+        # A callback that named the job would make a cycle, which holds the result until the next collection.
+        self._task.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(end))
 
     async def result(self) -> Result:
         try:
@@ -364,10 +370,6 @@ class Job(Generic[Result]):
                 self._running.interrupt()
         # An interrupt that comes before its statement starts is lost, so repeat it.
         self._loop.call_later(0.05, self.stop)
-
-    def _end(self) -> None:
-        self._ended.set()
-        self._on_done()
 
     def _run(
         self,
