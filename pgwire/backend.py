@@ -52,8 +52,10 @@ def decode_rows(messages: bytes) -> list[Row]:
             at += 7
             for _ in range(count):
                 (size,) = _VALUE_SIZE(messages, at)
+                if size < -1:
+                    raise ProtocolError(f"invalid length {size} of a value")
                 start, at = at + 4, at + 4 + max(size, 0)
-                row.append(None if size < 0 else messages[start:at])
+                row.append(None if size == -1 else messages[start:at])
             if not at == end <= len(messages):
                 raise ProtocolError("a row is not as long as its values")
             rows.append(tuple(row))

@@ -118,10 +118,11 @@ def order_by(layout: Layout) -> str:
 
 
 def _serpentine(layout: Layout, sql_of: Callable[[Stored], str]) -> str:
-    """The clustering's sort keys. A column turns back at each step of an integer or a code before it.
+    """The clustering's sort keys. A column is reversed where the integers and codes before it add up to an odd number.
 
-    If it started over instead, the block that spans the step would hold both its least and its greatest value, and no
-    filter on it could skip that block.
+    If it started over at each of their steps, the block that spans the step would hold both its least and its greatest
+    value, and no filter on it could skip that block. One that never starts over, as a day within its year, costs a
+    filter one block more this way.
     """
     keys: list[str] = []
     parities: list[str] = []
