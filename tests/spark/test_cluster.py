@@ -6,7 +6,6 @@ import pytest
 
 from bench.spark.cluster import DRIVER, WORKERS
 from proxy.demo.postgres import free_port
-from tests.spark.test_files import is_merged
 from tests.support.command_line import pgwide_json
 from tests.support.database import FORCE, Database
 from tests.support.http import fetch
@@ -30,6 +29,11 @@ def whole(cluster):
 
 def busy_executors(cluster):
     return sum(bool(each["activeTasks"]) for each in cluster.executors())
+
+
+def is_merged(db):
+    lines = dict(db.proxied.must(f"EXPLAIN CACHE {TOTALS}").text)
+    return lines["route"] == "cache:c" and "folded in" not in lines
 
 
 def is_joining(cluster):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from tests.spark.test_cluster import PATIENCE, builds, wait_for_route
+from tests.spark.test_cluster import PATIENCE, builds, is_merged, wait_for_route
 from tests.support.command_line import pgwide
 from tests.support.database import Database
 from tests.support.sales import TOTALS, create_sales
@@ -55,11 +55,6 @@ def wide_files(db):
 def merge(db, write):
     db.direct.must(write)
     wait_until(lambda: db.proxied.must("SHOW CACHES") and is_merged(db), PATIENCE)
-
-
-def is_merged(db):
-    lines = dict(db.proxied.must(f"EXPLAIN CACHE {TOTALS}").text)
-    return lines["route"] == "cache:c" and "folded in" not in lines
 
 
 def test_a_table_is_exported_in_parts_and_its_wide_table_split_by_its_clustering(sales):
