@@ -215,7 +215,10 @@ class _Renderer:
         return sql
 
     def _partial(self, id_: int) -> str:
-        """unnest would flatten an array and expand a composite, so those travel as text and are cast."""
+        """unnest would flatten an array and expand a composite, so those travel as text and are cast.
+
+        In a select list it hands each element on. In FROM, it would first store them all.
+        """
         arrays, columns = [], []
         for index, type_ in enumerate(self._partials[id_], 1):
             as_text = type_.kind is Kind.OPAQUE
@@ -227,7 +230,7 @@ class _Renderer:
                 collation = 'pg_catalog."default"'
             columns.append(f"c{index}{casts} COLLATE {collation}" if collation else f"c{index}{casts}")
         names = _numbered("c", len(arrays))
-        rows = f"ROWS FROM ({', '.join(arrays)})"
+        rows = f"(SELECT {', '.join(arrays)})"
         if ", ".join(columns) != names:
             rows = f"(SELECT {', '.join(columns)} FROM {rows} AS t({names}))"
         return f"{rows} AS {_alias(id_)}({names})"
