@@ -12,7 +12,7 @@ from accelerator import routing
 from accelerator.advisor.advice import Policy
 from accelerator.advisor.advisor import Advisor
 from accelerator.detour import ClientConnection, Detour
-from accelerator.execution import Execution
+from accelerator.execution import Execution, Reduced
 from accelerator.finish import Finish
 from accelerator.head_start import HeadStart
 from accelerator.misses import Miss, Misses
@@ -25,7 +25,6 @@ from rewriter.lookups import lookup_sql
 from rewriter.plan import Plan, Reduction
 from rewriter.refusal import Reason, Refusal
 from rewriter.scalars import columns_of
-from store.engine import Columns
 from store.freshness import Demand, Views
 from store.snapshot import Snapshot
 from store.store import Store
@@ -129,8 +128,8 @@ class Accelerator:
         async with _abandoned_on_failure(detour):
             with HeadStart(self.store.warehouse, parsed.guess, partial(self._planner.guess, parsed)) as head_start:
                 execution, reduced = await self._reduce(detour, request, parsed, head_start, explaining=False)
-                finish = await execution.finish([column for _, columns in reduced for column in columns])
-        return execution, finish, [fetch for fetch, _ in reduced]
+                finish = await execution.finish(reduced)
+        return execution, finish, list(reduced)
 
     async def _from_cache(self, detour: Detour, request: Request, parsed: Parsed) -> Answer:
         execution, finish, fetches = await self._attempt(detour, request, parsed)
@@ -163,17 +162,17 @@ class Accelerator:
 
         plan = execution.planned.plan
         lines = [("route", _cache_route(plan))]
-        for reduction, (fetch, columns) in zip(plan.reductions, reduced, strict=True):
+        for reduction, (fetch, columns) in zip(plan.reductions, reduced.items(), strict=True):
             if not plan.is_sealed:
                 lines += _steps(reduction, fetch, plan, len(execution.probe.parameter_types))
                 lines += self.store.warehouse.explain(fetch.copies, fetch.query)
             lines.append(("partial rows", str(len(columns[0]))))
         lines += [("joined back", scan.table.name) for scan in plan.joined_back]
-        return [*lines, ("finish", plan.finish)]
+        return [*lines, ("finish", execution.finish_sql(reduced))]
 
     async def _reduce(
         self, detour: Detour, request: Request, parsed: Parsed, head_start: HeadStart, *, explaining: bool
-    ) -> tuple[Execution, list[tuple[Fetch, Columns]]]:
+    ) -> tuple[Execution, Reduced]:
         store, history, started = self.store, parsed.shape.history, time.monotonic()
         history.keep_to(store.generation)
         record = history.record(parsed.constants(request))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from accelerator.analysis import Planned
@@ -30,6 +30,8 @@ from store.view import Fetch, fetch
 _SURELY_TOO_MANY = 4  # Times the limit. A filter would have to leave out most rows.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
 
+Reduced = Mapping[Fetch, Columns]  # In the order of the plan's reductions.
+
 
 @dataclass(frozen=True, slots=True)
 class Execution:
@@ -44,13 +46,14 @@ class Execution:
     patience: float
     started: float = field(default_factory=time.monotonic)
 
-    async def reduce(self, head_start: HeadStart) -> list[tuple[Fetch, Columns]]:
+    async def reduce(self, head_start: HeadStart) -> Reduced:
         """Raises Unmerged or Overtaken if it may succeed on a later view."""
         self._check_one_snapshot()
         self._check_cursor()
         if self.planned.exceeds_rows >= self.max_rows:
             raise too_many_rows(self.max_rows)
-        results, allowance = [], self.max_rows
+        results: dict[Fetch, Columns] = {}
+        allowance = self.max_rows
         try:
             for reduction in self.planned.plan.reductions:
                 query = await self._narrowed(reduction)
@@ -60,13 +63,13 @@ class Execution:
                         await self._count_first(query, limit)
                     fetching = await head_start.fetch(self.views.by_table.values(), query, limit)
                 if reduction is self.planned.plan.reductions[-1]:  # PostgreSQL parses while the engine works.
-                    finish = Parse(OURS, self.planned.plan.finish.encode(), self.probe.parameter_types)
+                    finish = Parse(OURS, self.finish_sql([*results, fetching]).encode(), self.probe.parameter_types)
                     self.detour.next_batch.add(finish.encode())
                     await self.detour.send()
                 async with self.detour.interruptible():
                     columns = await fetching.result()
                 allowance -= len(columns[0])
-                results.append((fetching, columns))
+                results[fetching] = columns
         except ResultTooLarge as error:
             if not any(reduction.lookups for reduction in self.planned.plan.reductions):
                 self.planned.exceeds_rows = self.max_rows
@@ -81,10 +84,15 @@ class Execution:
             raise Refusal(Reason.ENGINE_ERROR, "The engine failed.", "The proxy's log says why.") from error
         return results
 
-    async def finish(self, columns: Columns) -> Finish:
+    def finish_sql(self, fetches: Iterable[Fetch]) -> str:
+        plan = self.planned.plan
+        return plan.finish_of_parts if any(each.extra for each in fetches) else plan.finish
+
+    async def finish(self, reduced: Reduced) -> Finish:
+        columns = [column for each in reduced.values() for column in each]
         small = sum(map(len, columns)) <= _CELLS_ON_THE_LOOP
         values = self._with_arrays(columns) if small else await asyncio.to_thread(self._with_arrays, columns)
-        request, sql, types = self.request, self.planned.plan.finish.encode(), self.probe.parameter_types
+        request, sql, types = self.request, self.finish_sql(reduced).encode(), self.probe.parameter_types
         finish = queue_finish(
             self.detour.next_batch, request, sql, types, values, reads_postgres=self.planned.reads_postgres
         )

@@ -41,6 +41,7 @@ from rewriter.tree import (
     substitute,
     walk,
 )
+from rewriter.ungroup import ungrouped
 from rewriter.wide_table import WideTable
 
 MAX_CORRELATED_ROWS = 6_000  # PostgreSQL may read these again for each row outside.
@@ -74,6 +75,7 @@ class Reduction:
 class Plan:
     reductions: tuple[Reduction, ...]
     finish: str  # Takes the client's parameters, then each column of each reduction as an array.
+    finish_of_parts: str  # Likewise, where further partial rows are appended to the engine's.
     joined_back: tuple[Scan, ...]  # What the finish, or else one lookup, reads from PostgreSQL's own tables.
     caches: tuple[WideTable, ...]  # By name.
     is_sealed: bool  # Its engine queries tell of rows that the session may not read.
@@ -101,8 +103,10 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
         raise sealed_view()
     types = {id_: [output.form.type for output in each.query.outputs] for id_, each in reductions.items()}
     used = (cache for cache in caches if any(each.table in read for each in (cache, *cache.dimensions)))
+    shorter = ungrouped(finish, {id_: each.query for id_, each in reductions.items()})
     return Plan(
         tuple(reductions.values()),
+        render(shorter, types, len(answers.parameter_types), bound.names),
         render(finish, types, len(answers.parameter_types), bound.names),
         tuple(dict.fromkeys(scan for scans in live for scan in scans)),
         tuple(sorted(used, key=lambda cache: cache.name)),

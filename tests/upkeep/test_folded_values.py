@@ -80,3 +80,7 @@ def test_aggregates_and_expressions(folded):
     folded("SELECT min(day), max(moment), min(bytewise), max(single), bool_and(flag), bool_or(flag) FROM t WHERE n < 9")
     for condition in CONDITIONS:
         folded(f"SELECT sum(n), count(*) FROM t WHERE {condition}")
+
+
+def test_a_group_with_stored_and_folded_rows_is_one_group(folded):
+    folded("SELECT flag, count(*), sum(n), max(day) FROM t GROUP BY flag HAVING count(*) > 1")
