@@ -129,7 +129,7 @@ class Accelerator:
             with HeadStart(self.store.warehouse, parsed.guess, partial(self._planner.guess, parsed)) as head_start:
                 execution, reduced = await self._reduce(detour, request, parsed, head_start, explaining=False)
                 finish = await execution.finish(reduced)
-        return execution, finish, list(reduced)
+        return execution, finish, [fetch for fetch, _ in reduced]
 
     async def _from_cache(self, detour: Detour, request: Request, parsed: Parsed) -> Answer:
         execution, finish, fetches = await self._attempt(detour, request, parsed)
@@ -162,13 +162,13 @@ class Accelerator:
 
         plan = execution.planned.plan
         lines = [("route", _cache_route(plan))]
-        for reduction, (fetch, columns) in zip(plan.reductions, reduced.items(), strict=True):
+        for reduction, (fetch, columns) in zip(plan.reductions, reduced, strict=True):
             if not plan.is_sealed:
                 lines += _steps(reduction, fetch, plan, len(execution.probe.parameter_types))
                 lines += self.store.warehouse.explain(fetch.copies, fetch.query)
             lines.append(("partial rows", str(len(columns[0]))))
         lines += [("joined back", scan.table.name) for scan in plan.joined_back]
-        return [*lines, ("finish", execution.finish_sql(reduced))]
+        return [*lines, ("finish", execution.finish_sql(fetch for fetch, _ in reduced))]
 
     async def _reduce(
         self, detour: Detour, request: Request, parsed: Parsed, head_start: HeadStart, *, explaining: bool

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from accelerator.analysis import Planned
@@ -30,7 +30,7 @@ from store.view import Fetch, fetch
 _SURELY_TOO_MANY = 4  # Times the limit. A filter would have to leave out most rows.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
 
-Reduced = Mapping[Fetch, Columns]  # In the order of the plan's reductions.
+Reduced = list[tuple[Fetch, Columns]]  # One for each of the plan's reductions.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +52,7 @@ class Execution:
         self._check_cursor()
         if self.planned.exceeds_rows >= self.max_rows:
             raise too_many_rows(self.max_rows)
-        results: dict[Fetch, Columns] = {}
-        allowance = self.max_rows
+        fetches, results, allowance = [], [], self.max_rows
         try:
             for reduction in self.planned.plan.reductions:
                 query = await self._narrowed(reduction)
@@ -62,14 +61,15 @@ class Execution:
                     if reduction.rows_out > _SURELY_TOO_MANY * limit:
                         await self._count_first(query, limit)
                     fetching = await head_start.fetch(self.views.by_table.values(), query, limit)
+                fetches.append(fetching)
                 if reduction is self.planned.plan.reductions[-1]:  # PostgreSQL parses while the engine works.
-                    finish = Parse(OURS, self.finish_sql([*results, fetching]).encode(), self.probe.parameter_types)
+                    finish = Parse(OURS, self.finish_sql(fetches).encode(), self.probe.parameter_types)
                     self.detour.next_batch.add(finish.encode())
                     await self.detour.send()
                 async with self.detour.interruptible():
                     columns = await fetching.result()
                 allowance -= len(columns[0])
-                results[fetching] = columns
+                results.append((fetching, columns))
         except ResultTooLarge as error:
             if not any(reduction.lookups for reduction in self.planned.plan.reductions):
                 self.planned.exceeds_rows = self.max_rows
@@ -86,13 +86,14 @@ class Execution:
 
     def finish_sql(self, fetches: Iterable[Fetch]) -> str:
         plan = self.planned.plan
-        return plan.finish_of_parts if any(each.extra for each in fetches) else plan.finish
+        return plan.finish if any(each.extra for each in fetches) else plan.ungrouped_finish or plan.finish
 
     async def finish(self, reduced: Reduced) -> Finish:
-        columns = [column for each in reduced.values() for column in each]
+        columns = [column for _, each in reduced for column in each]
+        sql = self.finish_sql(fetching for fetching, _ in reduced).encode()
         small = sum(map(len, columns)) <= _CELLS_ON_THE_LOOP
         values = self._with_arrays(columns) if small else await asyncio.to_thread(self._with_arrays, columns)
-        request, sql, types = self.request, self.finish_sql(reduced).encode(), self.probe.parameter_types
+        request, types = self.request, self.probe.parameter_types
         finish = queue_finish(
             self.detour.next_batch, request, sql, types, values, reads_postgres=self.planned.reads_postgres
         )

@@ -75,7 +75,7 @@ class Reduction:
 class Plan:
     reductions: tuple[Reduction, ...]
     finish: str  # Takes the client's parameters, then each column of each reduction as an array.
-    finish_of_parts: str  # Likewise, where further partial rows are appended to the engine's.
+    ungrouped_finish: str | None  # A faster one, unless further partial rows are appended to the engine's.
     joined_back: tuple[Scan, ...]  # What the finish, or else one lookup, reads from PostgreSQL's own tables.
     caches: tuple[WideTable, ...]  # By name.
     is_sealed: bool  # Its engine queries tell of rows that the session may not read.
@@ -106,8 +106,8 @@ def plan(bound: Bound, caches: Sequence[WideTable], answers: Answers, capabiliti
     shorter = ungrouped(finish, {id_: each.query for id_, each in reductions.items()})
     return Plan(
         tuple(reductions.values()),
-        render(shorter, types, len(answers.parameter_types), bound.names),
         render(finish, types, len(answers.parameter_types), bound.names),
+        render(shorter, types, len(answers.parameter_types), bound.names) if shorter else None,
         tuple(dict.fromkeys(scan for scans in live for scan in scans)),
         tuple(sorted(used, key=lambda cache: cache.name)),
         any(isinstance(node, Derived) and node.sealed for node in walk(bound.query)),

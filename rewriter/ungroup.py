@@ -1,11 +1,10 @@
 """A finish that does not group again, where each of its groups is one partial row.
 
-The total of one row is that row's value. It holds for the engine's own rows, and not once others are appended.
+Only the outermost select is changed. Below it, PostgreSQL would expect more rows, and might stop hashing them.
 """
 
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from catalog.types import FLOAT8, INT8, NUMERIC, TIMES, Kind, Type
 from rewriter.forms import groups_exactly
@@ -23,44 +22,40 @@ from rewriter.tree import (
     Select,
     Syntax,
     position,
-    rebuild,
     rebuild_below,
 )
 
 _KEPT_BY_EXTREMES = (Kind.INTEGER, Kind.NUMERIC, Kind.FLOAT, *TIMES)  # The greatest varchar is a text.
 
 
-def ungrouped(finish: Query, queries: Mapping[int, EngineQuery]) -> Query:
-    """`queries` is by partial."""
-
-    def edit(node: Node) -> Select | None:
-        if not isinstance(node, Select):
-            return None
-        select = rebuild_below(node, edit)
-        if isinstance(source := select.source, Partial):
-            with suppress(Inexact):
-                return _row_by_row(select, source.id, queries[source.id])
-        return select
-
-    return rebuild(finish, edit)
-
-
-def _row_by_row(select: Select, id_: int, query: EngineQuery) -> Select:
-    columns: dict[Expr, Output] = {Ref(id_, position(n)): each for n, each in enumerate(query.outputs, 1)}
-    require(query.grouped and select.group_by)
-    require({columns.get(key) for key in select.group_by} == set(query.keys))
-    require(all(groups_exactly(key.form) for key in query.keys))
-
-    def edit(node: Node) -> Expr | None:
-        match node:
-            case Aggregate(Call(name, (arg,), "pg_catalog"), distinct=False, order_by=(), filter=None):
-                return _of_one_value(name, arg, found(columns.get(arg)).form.type)
-            case Aggregate() | Construct(Syntax.GROUPING) | Select():
-                raise Inexact
+def ungrouped(finish: Query, queries: dict[int, EngineQuery]) -> Select | None:
+    """`queries` is by partial. It is right for the engine's own rows, and not once others are appended."""
+    if not (isinstance(finish, Select) and isinstance(source := finish.source, Partial)):
         return None
-
-    rows = rebuild_below(select, edit)
+    query = queries[source.id]
+    columns: dict[Expr, Output] = {Ref(source.id, position(n)): each for n, each in enumerate(query.outputs, 1)}
+    if not _tells_rows_apart({columns.get(key) for key in finish.group_by}, query):
+        return None
+    try:
+        rows = rebuild_below(finish, partial(_for_one_row, columns))
+    except Inexact:
+        return None
     return replace(rows, where=(*rows.where, *filter(None, [rows.having])), group_by=(), having=None)
+
+
+def _tells_rows_apart(keys: set[Output | None], query: EngineQuery) -> bool:
+    """No two of the engine's groups agree in all its keys. Without a key, PostgreSQL makes a group of no rows too."""
+    is_same = query.grouped and bool(keys) and keys == set(query.keys)
+    return is_same and all(groups_exactly(key.form) for key in query.keys)
+
+
+def _for_one_row(columns: dict[Expr, Output], node: Node) -> Expr | None:
+    match node:
+        case Aggregate(Call(name, (arg,), "pg_catalog"), filter=None):
+            return _of_one_value(name, arg, found(columns.get(arg)).form.type)
+        case Aggregate() | Construct(Syntax.GROUPING) | Select():  # A subselect's aggregates are its own.
+            raise Inexact
+    return None
 
 
 def _of_one_value(aggregate: str, value: Expr, type_: Type) -> Expr:

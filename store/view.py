@@ -25,7 +25,7 @@ class Overtaken(Exception):
         self.wide = copy.wide
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class Fetch:
     """An engine query under way, and the partial rows to add to its own."""
 

@@ -83,4 +83,5 @@ def test_aggregates_and_expressions(folded):
 
 
 def test_a_group_with_stored_and_folded_rows_is_one_group(folded):
+    """With nothing folded in, its finish would not group."""
     folded("SELECT flag, count(*), sum(n), max(day) FROM t GROUP BY flag HAVING count(*) > 1")
