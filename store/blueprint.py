@@ -1,8 +1,9 @@
 """Reading a cache's definition against the database as it is now."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -147,14 +148,26 @@ async def draw(connection: Connection, definition: Definition) -> Blueprint:
 
 async def check_rollup(connection: Connection, definition: Definition, blueprint: Blueprint, name: str) -> None:
     """Of one that is being added. PostgreSQL words the error, where it can."""
-    async with _as_its_creator(connection, definition):
-        with suppress(asyncpg.GroupingError):  # There is no GROUP BY. That is checked last.
-            await connection.prepare(define.rollup_select(blueprint.shape, definition.rollups[name]))
+    whole = define.rollup_select(blueprint.shape, definition.rollups[name])
+    for select in [whole] if name in blueprint.lost_rollups else _item_by_item(whole):
+        async with _as_its_creator(connection, definition):
+            with suppress(asyncpg.GroupingError):  # There is no GROUP BY. That is checked last.
+                await connection.prepare(select)
     rollups = (each for each in blueprint.shape.rollups if each.name == name)  # The stream may have left a column out.
     lacking = next((define.lacking(blueprint.shape, each) for each in rollups), None)
     if problem := blueprint.lost_rollups.get(name) or lacking:
         message = f'cannot add roll-up "{name}"'
         raise PgError(SqlState.FEATURE_NOT_SUPPORTED, message, detail=f"{problem}.", hint=define.WHAT_A_ROLLUP_IS)
+
+
+def _item_by_item(select: str) -> Iterator[str]:
+    """A key or an aggregate alone needs no GROUP BY, and so leaves no error in the server's log."""
+    tree = postgast.parse(select)
+    listed = tree.stmts[0].stmt.select_stmt.target_list
+    for item in list(map(deepcopy, listed)):
+        del listed[:]
+        listed.append(item)
+        yield postgast.deparse(tree)
 
 
 async def _with_rollup(

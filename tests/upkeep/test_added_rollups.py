@@ -98,6 +98,12 @@ def test_one_is_made_from_the_wide_table_and_can_be_dropped(sales):
     assert not rollup_of(sales, sql)
 
 
+def test_adding_one_leaves_no_error_in_the_servers_log(sales, server):
+    start = server.log_path.stat().st_size
+    add(sales, *ROLLUPS)
+    assert b"ERROR" not in server.log_path.read_bytes()[start:]
+
+
 def test_a_snapshot_can_have_one(sales):
     sales.proxied.must("DROP CACHE wide; CREATE CACHE wide REFRESH ON DEMAND FOR TABLE sale")
     add(sales, "sums")
@@ -119,6 +125,7 @@ def test_bad_ones_leave_nothing(sales):
         "wide ADD ROLLUP r (dya)": "42703",
         "wide ADD ROLLUP r (shop_id)": "42702",
         "wide ADD ROLLUP r (sum(region))": "42883",
+        "wide ADD ROLLUP r (day + day, count(*))": "42883",
         "wide ADD ROLLUP r (day, $1)": "42P02",
         "wide ADD ROLLUP r (DISTINCT day)": "0A000",
         "wide ADD ROLLUP r (rank() OVER (ORDER BY day))": "0A000",
