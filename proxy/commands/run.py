@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from accelerator.accelerator import Accelerator, explained_refusal
 from accelerator.detour import Detour, deadline, interruptible
 from accelerator.probe import read_mode, read_staleness
-from catalog.tables import quote_identifier
 from pgwire.backend import FAILED
 from pgwire.batch import Batch
 from pgwire.errors import PgError, SqlState, notice
@@ -166,7 +165,7 @@ class CommandRunner:
                 SqlState.INSUFFICIENT_PRIVILEGE,
                 "permission denied to manage caches",
                 detail=f'Only members of the service role "{upstream.role}" may.',
-                hint=f"Ask for GRANT {quote_identifier(upstream.role)} TO your role. EXPLAIN CACHE needs no grant.",
+                hint="Ask one of them, as membership gives all of that role's privileges. EXPLAIN CACHE needs none.",
             )
         kept = {"search_path": path, **dict(zip(_KEPT_SETTINGS, settings, strict=True))}
         return _Caller(wrote == "t", Snapshot(snapshot, upstream.epoch), timeout, kept)
