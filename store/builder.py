@@ -209,7 +209,7 @@ class Builder:
         copy = Copy(layout, snapshot, built_at, layout.rows, groups=layout.rollup_rows, file_columns=file_columns)
         engine = self.warehouse.engine
         copy = await engine.load(partial(next_version, copy)) if sources else replace(copy, checksums=checksums)
-        await engine.checkpoint()
+        await self.warehouse.finish_build(copy)
         return copy
 
     def _shared(self, blank: Mirror, snapshot: Snapshot, current: Checksum) -> Mirror | None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 from catalog.introspect import Connection
+from rewriter.clustering import BLOCK_ROWS
 from rewriter.scalars import EngineQuery, Nested
 from rewriter.wide_table import Rollup
 from store import dialect
@@ -89,6 +90,12 @@ class EmbeddedWarehouse(Warehouse):
         await self.engine.execute(f"CREATE TABLE {mirror.name} AS WITH batch AS ({no_fields_sql(mirror)}) {select}")
         append = partial(self.engine.append, f"INSERT INTO {mirror.name} {select}")
         return await read_rows(connection, mirror, append, lambda copied: progress(copied, rows))
+
+    async def finish_build(self, copy: Copy) -> None:
+        """DuckDB filters a run of equal values at once only in columns that it has read from its file."""
+        await super().finish_build(copy)
+        if copy.rows > BLOCK_ROWS:
+            await self.engine.reopen()
 
     def merge(
         self, space: Workspace, copy: Copy, transactions: Sequence[Transaction], decoder: Decoder, log: str | None

@@ -31,6 +31,7 @@ _FILES_PREFIX = "pgwide-engine-"
 _MOST_WAITING_QUERIES = 256
 _QUERY_THREADS = 8  # More than the cores, so that a few heavy queries leave room for light ones.
 _HAND_OVER_SECONDS = 0.0005
+_IDLE_WAIT_SECONDS = 1
 _BATCH_ROWS = 2_048
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
@@ -103,9 +104,10 @@ class Engine:
         self.keeps_files = True  # After it closes.
         self._directory, self._memory_limit = directory, memory_limit
         self._loop = asyncio.get_running_loop()
-        self._lock = threading.Lock()  # Guards the next two.
+        self._lock = threading.Condition()  # Guards the next three.
         self._database: Session | None = None
         self._idle: list[Session] = []
+        self._lent = 0
         self._statements: dict[Hashable, duckdb.Statement] = {}
         # Queries, loading and upkeep have threads of their own, so that none waits behind another.
         self.readers = QueryPool(_QUERY_THREADS, "engine-query")
@@ -157,6 +159,10 @@ class Engine:
 
         await self.load(run)
 
+    async def reopen(self) -> None:
+        """Close the file and open it again, if no one uses it at some moment soon. Later work waits for that."""
+        await self._loop.run_in_executor(self.loader, self._reopen)
+
     async def append(self, sql: str, decode: Callable[[], pyarrow.Table]) -> int:
         """Run an INSERT that reads the view `batch`, and return its row count."""
 
@@ -183,6 +189,7 @@ class Engine:
             database = self._database = self._database or self._open()
             idle = self._idle
             connection = idle.pop() if idle else None
+            self._lent += 1
         try:
             connection = connection or database.cursor().execute("USE store")
             yield connection
@@ -191,14 +198,33 @@ class Engine:
                 connection.close()
             with self._lock:
                 if _is_damage(error) and self._database is database:
-                    self._database, self._idle = None, []
-                    delete_files(self._directory)
-                    self._loop.call_soon_threadsafe(self.on_data_lost)
+                    self._discard()
             raise
-        idle.append(connection)
+        else:
+            idle.append(connection)
+        finally:
+            with self._lock:
+                self._lent -= 1
+                self._lock.notify()
+
+    def _reopen(self) -> None:
+        with self._lock:
+            if self._lock.wait_for(lambda: not self._lent, _IDLE_WAIT_SECONDS) and self._database:
+                try:
+                    self._database.close()  # And with it, its idle connections.
+                    (files,) = _folders(self._directory)
+                    self._database, self._idle = self._attach(files), []
+                except (duckdb.Error, ValueError) as error:
+                    self._discard()
+                    raise EngineError("its file could not be opened again") from error
+
+    def _discard(self) -> None:
+        self._database, self._idle = None, []
+        delete_files(self._directory)
+        self._loop.call_soon_threadsafe(self.on_data_lost)
 
     def _open(self) -> Session:
-        if len(left := list(self._directory.glob(f"{_FILES_PREFIX}*"))) == 1:
+        if len(left := _folders(self._directory)) == 1:
             with suppress(duckdb.Error, UnicodeError):
                 return self._attach(left[0])
         delete_files(self._directory)
@@ -232,10 +258,14 @@ class Engine:
 
 def delete_files(directory: Path) -> bool:
     """Whether there were any."""
-    found = list(directory.glob(f"{_FILES_PREFIX}*"))
+    found = _folders(directory)
     for files in found:
         shutil.rmtree(files, ignore_errors=True)
     return bool(found)
+
+
+def _folders(directory: Path) -> list[Path]:
+    return list(directory.glob(f"{_FILES_PREFIX}*"))
 
 
 def in_transaction(work: Callable[[Held], Result]) -> Callable[[Held], Result]:

@@ -54,6 +54,9 @@ class Warehouse(ABC):
     async def keep(self, work: Callable[[Workspace], Result]) -> Result:
         return await Job(self._keepers, self._opened, in_transaction(work)).result()
 
+    async def finish_build(self, copy: Copy) -> None:
+        await self.engine.checkpoint()
+
     @abstractmethod
     def fetch(
         self, copies: Sequence[Copy], query: EngineQuery, max_rows: int, sources: Mapping[str, Rows] = {}
