@@ -9,11 +9,11 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 from accelerator import routing
 from accelerator.execution import Execution, Outliers, Reduced
+from accelerator.interface import Answer, ClientConnection, Cursor, Mode, OpenPortal, PassThrough, Request
 from accelerator.misses import Miss, Misses
 from accelerator.plan_cache.analysis import Planned
 from accelerator.plan_cache.cache import Parsed, Planner
@@ -21,10 +21,9 @@ from accelerator.plan_cache.speculation import Speculation
 from accelerator.routing import RouteTimes
 from accelerator.session.facts import read_clearance
 from accelerator.session.finish import Finish
-from accelerator.session.injected import ClientConnection, InjectedSession
+from accelerator.session.injected import InjectedSession
 from accelerator.session.labels import LabelCheck
-from accelerator.session.probe import Mode, Probe, Request, glance, probe
-from accelerator.session.wrappers import Cursor
+from accelerator.session.probe import Probe, glance, probe
 from accelerator.verify.sampling import Attempted, Sampler
 from advisor.advice import Policy
 from advisor.advisor import Advisor
@@ -53,43 +52,6 @@ _LASTING = frozenset((Reason.TOO_MANY_ROWS, Reason.UNSUPPORTED_SQL, Reason.UNSAF
 }
 _NOTICEABLE = 0.05
 _REFUSAL_SECONDS = 30
-
-
-@dataclass(frozen=True, slots=True)
-class OpenPortal:
-    """A portal or a cursor that holds the finishing query, with the RowDescription of each."""
-
-    name: bytes
-    finish: bytes
-    original: bytes
-    is_held: bool  # It outlives its transaction.
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    route: str
-    description: bytes  # The original's RowDescription, if it has one.
-    rows: bytes
-    completion: bytes  # CommandComplete or PortalSuspended, if it was executed.
-    portal: OpenPortal | None
-    leaves_nothing: bool  # No later statement would notice if its transaction ended.
-    role: str
-    shape: str
-
-
-@dataclass(frozen=True, slots=True)
-class PassThrough:
-    """The decision to send the client's own statement to PostgreSQL."""
-
-    reason: Reason
-    on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
-    has_probed: bool = False  # Then the server has not had a Sync.
-    deadline: float | None = None  # On the event loop's clock, if statement_timeout would come too late.
-
-
-@lru_cache
-def postgres_route(reason: Reason) -> str:
-    return f"postgres:{reason}"
 
 
 def cache_route(plan: Plan) -> str:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
+from accelerator.interface import Cursor, Request
 from accelerator.plan_cache.analysis import Planned
 from accelerator.plan_cache.speculation import Speculation
 from accelerator.routing import RouteTimes, too_many_rows
 from accelerator.session.facts import whole_numbers
 from accelerator.session.finish import Finish, queue_finish, queue_late_trial, without_nested_loops
 from accelerator.session.injected import InjectedSession
-from accelerator.session.probe import Probe, Request
-from accelerator.session.wrappers import Cursor
+from accelerator.session.probe import Probe
 from pgwire.batch import CLOSE_STATEMENT, OURS
 from pgwire.frontend import BINARY, PORTAL, TEXT, Bind, Parse, close, each_format
 from pgwire.values import array_literal

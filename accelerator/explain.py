@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Iterator
 
-from accelerator.accelerator import Accelerator, cache_route, postgres_route
+from accelerator.accelerator import Accelerator, cache_route
 from accelerator.engine_sql import laid_out, with_user_names
 from accelerator.execution import Execution
-from accelerator.session.injected import ClientConnection
+from accelerator.interface import ClientConnection, postgres_route
 from pgwire.errors import PgError
 from rewriter.lowering.lookup_sql import lookup_sql
 from rewriter.physical.nodes import columns_of

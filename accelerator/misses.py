@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from accelerator.fingerprint import fingerprint
-from accelerator.plan_cache.cache import MAX_SQL_BYTES
+from accelerator.interface import MAX_SQL_BYTES
 from advisor.workload import Workload
 from rewriter.refusal import Reason
 

@@ -6,8 +6,7 @@ import traceback
 from datetime import UTC, datetime
 from types import TracebackType
 
-from accelerator.accelerator import Answer
-from accelerator.session.probe import Request
+from accelerator.interface import Answer, Request
 from proxy.config.settings import LogFormat, LogLevel, Settings
 from proxy.relay.relay import Relay
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from accelerator.fingerprint import Fingerprint, Fingerprinter, fingerprint, without_literals
+from accelerator.interface import MAX_SQL_BYTES, Request
 from accelerator.plan_cache.analysis import Analysed, GenericStatement, Planned
 from accelerator.plan_cache.memo import Memo
 from accelerator.plan_cache.resolution import KnownRoutines, Resolver, reading_the_catalog
@@ -17,7 +18,7 @@ from accelerator.plan_cache.speculation import Prediction
 from accelerator.routing import Histories
 from accelerator.session.facts import read_shadowed_types, read_zone
 from accelerator.session.injected import InjectedSession
-from accelerator.session.probe import Probe, Request
+from accelerator.session.probe import Probe
 from advisor.workload import Sighting
 from catalog.collations import Trait
 from catalog.privileges import Clearance
@@ -40,7 +41,6 @@ from store.caches.freshness import ReadViews
 from store.caches.registry import Store
 from store.schema.redaction import Widened, redaction, rows_of
 
-MAX_SQL_BYTES = 256 << 10
 _MOST_GENERICS = 8
 _SHORT_SQL_BYTES = 4 << 10  # Up to here, a variant is made on the event loop.
 

@@ -4,7 +4,8 @@ import json
 from collections.abc import Collection, Iterable
 from weakref import WeakKeyDictionary
 
-from accelerator.session.injected import ClientConnection, InjectedSession
+from accelerator.interface import ClientConnection
+from accelerator.session.injected import InjectedSession
 from accelerator.session.probe import Probe
 from catalog.privileges import READABLE_COLUMNS_SQL, Clearance
 from catalog.sql import with_builtin_operators

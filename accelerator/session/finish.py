@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from accelerator.session.probe import Request
-from accelerator.session.wrappers import CopyOut, Cursor, parameters_replaced
+from accelerator.interface import CopyOut, Cursor, Request
+from accelerator.session.wrappers import parameters_replaced
 from pgwire.batch import CLOSE_PORTAL, CLOSE_STATEMENT, OURS, Batch, Reply
 from pgwire.frontend import NO_VALUES, PORTAL, STATEMENT, Bind, Execute, Parse, describe
 from store.postgres.snapshot import SNAPSHOT_SQL

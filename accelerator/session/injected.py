@@ -8,8 +8,8 @@ owns the `InjectedSession` and the connection until it concludes or abandons the
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Protocol
 
+from accelerator.interface import ClientConnection
 from catalog.durations import parse_duration
 from pgwire.batch import OURS, Batch
 from pgwire.errors import PgError, SqlState
@@ -24,23 +24,6 @@ _FINAL = {
     SqlState.SERIALIZATION_FAILURE,
 }
 _NOTICEABLE = 0.02
-
-
-class ClientConnection(Protocol):
-    """A client's connection to PostgreSQL, with no request of the client's outstanding."""
-
-    @property
-    def in_transaction(self) -> bool: ...
-
-    async def exchange(self, batch: Batch) -> None:
-        """Send the batch and fill in its replies, unseen by the client."""
-
-    def tell(self, notice: PgError) -> None: ...
-
-    def raise_if_cancelled(self) -> None: ...
-
-    def cancellable(self) -> AbstractAsyncContextManager[None]:
-        """Open a block in which a cancel request from the client stops the work and raises PgError."""
 
 
 class InjectedSession:

@@ -6,21 +6,18 @@ The original is parsed and bound but never executed. PostgreSQL checks every pri
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum, auto
 from functools import lru_cache
 from typing import Any
 
+from accelerator.interface import Mode, Request, read_mode, read_staleness
 from accelerator.session.injected import InjectedSession
 from accelerator.session.labels import LabelCheck
-from accelerator.session.wrappers import CopyOut, Cursor
-from catalog.durations import parse_duration
 from catalog.labels import ANY_LABEL_SQL
 from catalog.privileges import readable_tables_sql
 from catalog.tables import Table, quote_identifier
 from pgwire.backend import Field
 from pgwire.batch import CLOSE_PORTAL, CLOSE_STATEMENT, OURS, Reply
-from pgwire.errors import PgError, warning
-from pgwire.frontend import BINARY, NO_VALUES, PORTAL, STATEMENT, Bind, Parse, describe
+from pgwire.frontend import BINARY, PORTAL, STATEMENT, Bind, Parse, describe
 from pgwire.values import array_literal, decode_array, decode_integer
 from rewriter.binder.parse import Statement
 from rewriter.refusal import Reason, Refusal
@@ -62,30 +59,6 @@ _RESTORE_SQL = (
 ).encode()
 
 
-class Mode(StrEnum):
-    AUTO = auto()
-    FORCE = auto()
-    OFF = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """A client's statement with the values to run it on. A simple query has no `prepared_as`."""
-
-    sql: bytes
-    bind: Bind = NO_VALUES
-    types: tuple[int, ...] = ()
-    prepared_as: bytes | None = None
-    max_rows: int | None = 0  # None if it is only bound: the client will execute it later.
-    wrapping: Cursor | CopyOut | None = None  # What `sql` was taken out of.
-    offset: int = 0  # The characters before `sql` in the client's text.
-    is_trial: bool = False  # It will be run again, so it must call nothing that could have an effect.
-
-    @property
-    def runs_at_once(self) -> bool:
-        return self.max_rows is not None and not isinstance(self.wrapping, Cursor)
-
-
 @dataclass(frozen=True, slots=True)
 class Probe:
     mode: Mode
@@ -115,22 +88,6 @@ class Probe:
     def is_repeatable(self) -> bool:
         """Whether the snapshot is the transaction's, and so may be older than the statement."""
         return self.settings["transaction_isolation"] == "repeatable read"
-
-
-def read_mode(setting: str) -> tuple[Mode, PgError | None]:
-    try:
-        return Mode(setting.strip().lower() or Mode.AUTO), None
-    except ValueError:
-        hint = "Available values: auto, force, off."
-        return Mode.OFF, warning(f'invalid value for parameter "pgwide.mode": "{setting}", so it is off', hint=hint)
-
-
-def read_staleness(setting: str) -> tuple[float, PgError | None]:
-    try:
-        return parse_duration(setting) if setting.strip() else 0, None
-    except ValueError:
-        message = f'invalid value for parameter "pgwide.max_staleness": "{setting}", so it is 0'
-        return 0, warning(message, hint="Write a length of time, such as '30s' or '5 min'.")
 
 
 async def glance(injected: InjectedSession) -> Mode:

@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from postgast import pg_query_pb2 as pg
 
 from accelerator.fingerprint import tokens_of
+from accelerator.interface import SELECT_WORDS, WRAPPING_WORDS, CopyOut, Cursor, Part
 from rewriter.binder.parse import parse
 from rewriter.binder.tokens import scan, statements_in
 from rewriter.refusal import Reason, Refusal
 
-SELECT_WORDS = (b"select", b"with", b"table", b"values", b"(")
-WRAPPING_WORDS = (b"declare", b"copy")
 MAX_STATEMENTS = 64
 
 _MAX_NAME_BYTES = 63
@@ -26,28 +24,10 @@ _SEES_THE_STRING = re.compile(rb"current_query|statement_timestamp", re.IGNORECA
 _CHANGES_LEXING = re.compile(rb"client_encoding|conforming_strings|backslash_quote|\b(names|reset)\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class Cursor:
-    name: bytes
-    is_held: bool
-    before: bytes  # All that precedes the select.
-
-
-@dataclass(frozen=True, slots=True)
-class CopyOut:
-    after: bytes  # All that follows the select's closing parenthesis.
-
-
 class Unwrapped(NamedTuple):
     select: bytes
     wrapping: Cursor | CopyOut
     offset: int  # The characters before the select.
-
-
-class Part(NamedTuple):
-    sql: bytes
-    word: bytes  # Its first.
-    offset: int  # The characters before it.
 
 
 class _Token(NamedTuple):

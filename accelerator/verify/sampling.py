@@ -18,9 +18,9 @@ from contextlib import AbstractAsyncContextManager
 from enum import StrEnum, auto
 
 from accelerator.execution import Execution
+from accelerator.interface import ClientConnection, Request
 from accelerator.session.finish import Finish
-from accelerator.session.injected import ClientConnection, InjectedSession, deadline
-from accelerator.session.probe import Request
+from accelerator.session.injected import InjectedSession, deadline
 from accelerator.verify.result_equivalence import equivalence
 from pgwire.batch import CLOSE_STATEMENT, OURS, Batch, Reply
 from pgwire.errors import PgError, SqlState

@@ -10,7 +10,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from accelerator.explain import explained_refusal
-from accelerator.session.wrappers import SELECT_WORDS
+from accelerator.interface import SELECT_WORDS
 from catalog.tables import quote_identifier
 from proxy.command_syntax import first_word
 from proxy.config.settings import Settings, StartupError

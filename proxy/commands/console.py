@@ -7,7 +7,7 @@ lifetimes are its own. Only the Execute is answered here.
 from contextlib import suppress
 from dataclasses import dataclass
 
-from accelerator.accelerator import postgres_route
+from accelerator.interface import postgres_route
 from pgwire.backend import row_description
 from pgwire.batch import Batch
 from pgwire.errors import PgError

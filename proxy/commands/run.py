@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from accelerator.accelerator import Accelerator
 from accelerator.explain import explain, explained_refusal
+from accelerator.interface import read_mode, read_staleness
 from accelerator.session.injected import InjectedSession, deadline, interruptible
-from accelerator.session.probe import read_mode, read_staleness
 from pgwire.backend import FAILED
 from pgwire.batch import Batch
 from pgwire.errors import PgError, SqlState, notice

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from accelerator.accelerator import OpenPortal
+from accelerator.interface import OpenPortal
 from pgwire.backend import Field, decode_fields, row_description
 from pgwire.framing import Piece
 from proxy.relay.relay import Relay, Watcher

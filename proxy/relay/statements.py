@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from accelerator.accelerator import postgres_route
+from accelerator.interface import postgres_route
 from pgwire.frontend import Parse
 from proxy.command_syntax import Command
 from rewriter.refusal import Reason

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from accelerator.accelerator import Accelerator, Answer, PassThrough, postgres_route
-from accelerator.session.probe import Request
-from accelerator.session.wrappers import WRAPPING_WORDS, Cursor, unwrap
+from accelerator.accelerator import Accelerator
+from accelerator.interface import WRAPPING_WORDS, Answer, Cursor, PassThrough, Request, postgres_route
+from accelerator.session.wrappers import unwrap
 from pgwire.backend import FAILED, IN_TRANSACTION
 from pgwire.batch import Batch, Reply
 from pgwire.errors import PgError

@@ -4,9 +4,8 @@ import asyncio
 import re
 from functools import partial
 
-from accelerator.accelerator import Answer, PassThrough, postgres_route
-from accelerator.plan_cache.cache import MAX_SQL_BYTES
-from accelerator.session.wrappers import SELECT_WORDS, WRAPPING_WORDS, Part, opens_a_block, split
+from accelerator.interface import MAX_SQL_BYTES, SELECT_WORDS, WRAPPING_WORDS, Answer, Part, PassThrough, postgres_route
+from accelerator.session.wrappers import opens_a_block, split
 from pgwire.batch import Reply
 from pgwire.errors import PgError, with_position_moved
 from pgwire.framing import Piece, frame

@@ -12,9 +12,8 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from accelerator.accelerator import Accelerator, postgres_route
-from accelerator.plan_cache.cache import MAX_SQL_BYTES
-from accelerator.session.wrappers import SELECT_WORDS, WRAPPING_WORDS
+from accelerator.accelerator import Accelerator
+from accelerator.interface import MAX_SQL_BYTES, SELECT_WORDS, WRAPPING_WORDS, postgres_route
 from pgwire.framing import CONTINUED, Piece, ProtocolError, Splitter
 from pgwire.frontend import PORTAL, STATEMENT, Bind, Execute, Parse, describe
 from proxy.command_syntax import COMMAND_WORDS, first_word
