@@ -8,13 +8,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from catalog.tables import Catalog, Table
+from catalog.types import Kind
 from rewriter.logical.nodes import Aggregate, Call, Expr, Operator, Quantified, Ref
 from rewriter.logical.trees import refs, substitute, walk
 from rewriter.lowering.session_inputs import SessionInputs
 from rewriter.physical.clustering import Order, order_of
-from rewriter.physical.nodes import Op, Scalar, Stored, columns_of, only_where
+from rewriter.physical.nodes import Op, Operation, Scalar, Stored, columns_of, only_where, parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +129,14 @@ class Rollup:
     @cached_property
     def order(self) -> Order:
         return order_of(self.keys)
+
+    @cached_property
+    def tests(self) -> frozenset[Operation]:
+        """The tests against constants within its keys and measures."""
+        identities: Iterable[Any] = self.measures
+        within = parts([*self.keys, *(each for _, args, terms in identities for each in (*args, *terms))])
+        tests = (each for each in within if isinstance(each, Operation) and each.physical.kind is Kind.BOOLEAN)
+        return frozenset(each for each in tests if len(each.args) > 1 and not columns_of(*each.args[1:]))
 
 
 def measure_identity(op: Op, args: tuple[Scalar, ...], filter_terms: Iterable[Scalar]) -> Hashable:

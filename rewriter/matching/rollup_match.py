@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from catalog.types import NUMERIC, Kind
 from rewriter.matching.cache_schema import Rollup, WideTable, measure_identity
@@ -43,6 +44,7 @@ from rewriter.physical.nodes import (
     require,
     terms_of,
 )
+from rewriter.physical.parameters import decided, derived, with_known_tests
 
 _Terms = tuple[Scalar, ...]
 
@@ -75,11 +77,13 @@ def over_cheapest(query: EngineQuery, rollups: Iterable[Rollup], wide: WideTable
 def over_rollup(query: EngineQuery, rollup: Rollup, applied: _Terms = ()) -> EngineQuery:
     """Rewrite a query over one roll-up, or raise Inexact. `applied` is the filter that all its rows have passed."""
     rewriting = _Rewriting(rollup)
+    if rollup.tests:
+        query = with_known_tests(query, rollup.tests)
     return replace(
         query,
         table=rollup.table,
         outputs=tuple(map(rewriting.output, query.outputs)),
-        filter=tuple(rewriting.key(term) for term in terms_of(query.filter) if not implies(applied, term)),
+        filter=tuple(rewriting.key(term) for term in terms_of(query.filter) if not _is_applied(term, applied)),
         split_by=tuple(map(rewriting.key, query.split_by)),
     )
 
@@ -135,9 +139,10 @@ class _Rewriting:
                             if (grain := calendar.grain_of(scalar)) and grain[0] == time and not grain[1] % fine:
                                 return replaced(scalar, {time: calendar.multiply(stored, fine)}.get)
             case Operation(_, (Stored() as column, Value())) if column not in self.rollup.keys:
-                for key, stored in self.rollup.keys.items():
+                for key, stored in (each for each in self.rollup.keys.items() if column in columns_of(each[0])):
                     with suppress(Inexact):
-                        test = calendar.on_bucket(scalar, key)
+                        test = derived(key, scalar, partial(calendar.on_bucket, bucket=key))
+                        assert isinstance(test, Operation)
                         return replace(test, args=(stored, test.args[1]))
         return replace(scalar, args=tuple(map(self.key, scalar.args)))
 
@@ -189,6 +194,11 @@ class _Rewriting:
         pairs = zip(branches, is_result, strict=True)
         args = (Operation(Op.CAST, (measured(arg),), physical) if result else self.key(arg) for arg, result in pairs)
         return Operation(Op.CASE, tuple(args), physical)
+
+
+def _is_applied(term: Scalar, applied: _Terms) -> bool:
+    may_be = applied and not {*columns_of(term)}.isdisjoint(columns_of(*applied))
+    return bool(may_be) and decided(applied, term, partial(implies, applied))
 
 
 def _is_positive(count: Scalar) -> Scalar:

@@ -76,7 +76,7 @@ def distinct(value: Output) -> float:
 
 def rows_in(table: str | Nested | Listed, sizes: Sizes) -> float:
     if isinstance(table, Listed):
-        return len(table.values[0])
+        return table.rows
     return sizes[table] if isinstance(table, str) else rows_out(table.query, sizes)
 
 

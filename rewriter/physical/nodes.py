@@ -210,6 +210,10 @@ class Listed:
     columns: tuple[Stored, ...]
     values: tuple[tuple[Datum, ...], ...]  # For each column.
 
+    @property
+    def rows(self) -> int:
+        return len(self.values[0])
+
     def __hash__(self) -> int:
         return hash(self.columns)
 

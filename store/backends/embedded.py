@@ -8,6 +8,7 @@ from rewriter.matching.cache_schema import Rollup
 from rewriter.physical.clustering import BLOCK_ROWS
 from rewriter.physical.documents import with_paths_below
 from rewriter.physical.nodes import EngineQuery, Nested
+from rewriter.physical.parameters import Arguments, bound
 from store.engine import dialect
 from store.engine.database import Columns, Job, ResultTooLarge, Rows, count
 from store.engine.standard_sql import Portable
@@ -74,8 +75,14 @@ class EmbeddedBackend(Backend):
     merge_seconds, merge_retries, patience = 5, 0, 3
 
     def fetch(
-        self, versions: Sequence[CacheVersion], query: EngineQuery, max_rows: int, sources: Mapping[str, Rows] = {}
+        self,
+        versions: Sequence[CacheVersion],
+        query: EngineQuery,
+        max_rows: int,
+        sources: Mapping[str, Rows] = {},
+        arguments: Arguments = (),
     ) -> Job[Columns]:
+        query = bound(query, arguments)
         if shreds := tuple(each.layout.shreds for each in versions if each.layout.shredded):
             query = _on_shreds(query, shreds)
         return self.engine.fetch(query, max_rows, guard_of(versions), sources)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rewriter.physical.nodes import EngineQuery
+from rewriter.physical.parameters import Arguments
 from store.engine.database import Columns, Engine, EngineError, Job, Result, Rows, in_transaction
 from store.engine.standard_sql import Dialect
 from store.maintenance.decode import Decoder, Row
@@ -69,9 +70,14 @@ class Backend(ABC):
 
     @abstractmethod
     def fetch(
-        self, versions: Sequence[CacheVersion], query: EngineQuery, max_rows: int, sources: Mapping[str, Rows] = {}
+        self,
+        versions: Sequence[CacheVersion],
+        query: EngineQuery,
+        max_rows: int,
+        sources: Mapping[str, Rows] = {},
+        arguments: Arguments = (),
     ) -> Job[Columns]:
-        """Start an engine query. It fails if a merge has overtaken one of the versions."""
+        """Start an engine query with these arguments. It fails if a merge has overtaken one of the versions."""
 
     @abstractmethod
     def explain(self, versions: Sequence[CacheVersion], query: EngineQuery) -> tuple[str, str, str | None]:

@@ -3,11 +3,10 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
-from rewriter.matching.cache_schema import WideTable
-from rewriter.matching.rollup_match import rolled_up
+from rewriter.matching.rollup_choice import on_rollups
 from rewriter.physical.nodes import EngineQuery
+from rewriter.physical.parameters import Arguments, bound
 from store.engine.database import Columns, EngineError, Job, Rows
 from store.maintenance.backend import Backend
 from store.overlay.fold import Fold
@@ -32,6 +31,7 @@ class Fetch:
     versions: Sequence[CacheVersion]
     query: EngineQuery  # The query as it is run, perhaps on a roll-up.
     job: Job[Columns]
+    arguments: Arguments = ()
     is_folded: bool = False
     extra: list[tuple[str | None, ...]] = field(default_factory=list)
 
@@ -90,24 +90,31 @@ class ReadView:
 
 def start_early(backend: Backend, version: CacheVersion, query: EngineQuery, max_rows: int) -> Fetch | None:
     """Start a query speculatively, unless the engine is remote: that would gain little, and waste a job if wrong."""
-    run = _rolled_up(query, (version.wide,))
+    run, _ = on_rollups(query, (version.wide,), ())
     is_remote = backend.least_seconds([version], run.tables)
     return None if is_remote else Fetch([version], run, backend.fetch([version], run, max_rows))
 
 
-async def fetch(views: Iterable[ReadView], query: EngineQuery, max_rows: int, started: Fetch | None = None) -> Fetch:
+async def fetch(
+    views: Iterable[ReadView],
+    query: EngineQuery,
+    max_rows: int,
+    started: Fetch | None = None,
+    arguments: Arguments = (),
+) -> Fetch:
     """Start a query on these views, with their pending rows folded in.
 
     `started` is this very query, begun early on its one version. It is used if the stored rows will do.
     """
     views = [view for view in views if view.is_read_by(query)]
     if not any(view.pending and view.pending.backlog for view in views):
-        return started or _start_on(views, query, max_rows, {})
+        return started or _start_on(views, query, max_rows, {}, arguments)
     began = time.thread_time()
-    folds = [(view, fold) for view in views if (fold := await view.fold(query))]
+    with_values = bound(query, arguments)
+    folds = [(view, fold) for view in views if (fold := await view.fold(with_values))]
     try:
         rows = {fold.layout.table: each for _, fold in folds if (each := fold.rows_to_read())}
-        fetching = started if started and not rows else _start_on(views, query, max_rows, rows)
+        fetching = started if started and not rows else _start_on(views, query, max_rows, rows, arguments)
         try:
             fetching.is_folded = bool(folds)
             fetching.extra = folds[0][1].partial_rows() if folds and folds[0][1].is_apart else []
@@ -123,16 +130,14 @@ async def fetch(views: Iterable[ReadView], query: EngineQuery, max_rows: int, st
     return fetching
 
 
-def _start_on(views: Sequence[ReadView], query: EngineQuery, max_rows: int, rows: dict[str, Rows]) -> Fetch:
+def _start_on(
+    views: Sequence[ReadView], query: EngineQuery, max_rows: int, rows: dict[str, Rows], arguments: Arguments = ()
+) -> Fetch:
     """Start a query, on roll-ups where it can.
 
     They have the stored rows, so none serves a table that `rows` replaces.
     """
     versions = [view.version for view in views]
-    run = _rolled_up(query, tuple(version.wide for version in versions if version.layout.table not in rows))
-    return Fetch(versions, run, views[0].backend.fetch(versions, run, max_rows, rows))
-
-
-@lru_cache(256)
-def _rolled_up(query: EngineQuery, caches: tuple[WideTable, ...]) -> EngineQuery:
-    return rolled_up(query, caches)
+    caches = tuple(version.wide for version in versions if version.layout.table not in rows)
+    run, arguments = on_rollups(query, caches, arguments)
+    return Fetch(versions, run, views[0].backend.fetch(versions, run, max_rows, rows, arguments), arguments)

@@ -10,6 +10,7 @@ from functools import partial
 
 from rewriter.lowering.aggregates import ROW_COUNT
 from rewriter.physical.nodes import EngineQuery, Nested
+from rewriter.physical.parameters import Arguments, bound
 from store.backends.spark import dialect
 from store.backends.spark.cluster import Cluster, SparkCall
 from store.backends.spark.collector import Collector
@@ -70,8 +71,14 @@ class SparkBackend(Backend):
         return self._cluster.problem
 
     def fetch(
-        self, versions: Sequence[CacheVersion], query: EngineQuery, max_rows: int, sources: Mapping[str, Rows] = {}
+        self,
+        versions: Sequence[CacheVersion],
+        query: EngineQuery,
+        max_rows: int,
+        sources: Mapping[str, Rows] = {},
+        arguments: Arguments = (),
     ) -> Job[Columns]:
+        query = bound(query, arguments)
         if _is_replicated(versions, query.tables):
             return self.engine.fetch(query, max_rows, guard_of(versions))
 
