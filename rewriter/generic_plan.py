@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from rewriter.logical.nodes import NULL, Expr, Join, Literal, Node, Query, Select
-from rewriter.logical.trees import N, is_row_local, rebuild, rebuild_below, walk
+from rewriter.logical.nodes import NULL, Derived, Expr, Join, Literal, Node, Query, Select
+from rewriter.logical.trees import N, is_row_local, nodes_of, rebuild, rebuild_below, walk
 from rewriter.lowering.session_inputs import SessionInputs, TraitWanted, ZoneWanted, session_requests
 from rewriter.matching.cache_schema import WideTable
 from rewriter.physical.implication import implies
@@ -116,7 +116,8 @@ def _constants(condition: Expr) -> tuple[Expr, ...]:
 
 
 def _conditions(query: Query) -> Iterator[Expr]:
-    for node in walk(query):
+    """Those of a shared CTE come twice, as its readers may differ in whether the engine applies them."""
+    for node in chain(walk(query), walk(*(each for each in nodes_of(Derived, query) if each.shared))):
         listed = node.where if isinstance(node, Select) else node.on if isinstance(node, Join) else ()
         yield from (each for each in listed if is_row_local(each))
 

@@ -46,13 +46,18 @@ def analyze(
 
 
 def plan(
-    bound: Bound, caches: Sequence[WideTable], inputs: SessionInputs, engine: Capabilities
+    bound: Bound,
+    caches: Sequence[WideTable],
+    inputs: SessionInputs,
+    engine: Capabilities,
+    progress: planner.Progress | None = None,
 ) -> planner.Plan | planner.AnswerWanted | TraitWanted | ZoneWanted:
     """Match each select to the caches, push down what the engine computes exactly, and deparse the rest.
 
-    If that takes a zone, a trait or an answer that `inputs` lacks, returns which. The caller adds it and plans again.
+    If that takes a zone, a trait or an answer that `inputs` lacks, returns which. The caller adds it and plans again,
+    with the same `progress`, so that planning goes on from where it stopped.
     """
     try:
-        return planner.plan(bound, caches, inputs, engine)
+        return planner.plan(bound, caches, inputs, engine, progress or planner.Progress())
     except (TraitWanted, ZoneWanted) as wanted:
         return replace(wanted)  # It may be kept, and so must hold no traceback.

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
+from catalog.collations import Trait
 from rewriter.ask_first.questions import Answer, Questions, Unanswered, guard_of, guarded
-from rewriter.ask_first.subqueries import with_constants
+from rewriter.ask_first.subqueries import WithConstants, with_constants
 from rewriter.binder.context import Bound
 from rewriter.logical.deparse import render
 from rewriter.logical.fences import with_order_fenced
@@ -28,9 +29,10 @@ from rewriter.logical.nodes import (
     Verbatim,
 )
 from rewriter.logical.row_order import depends_on_row_order
-from rewriter.logical.trees import aggregates, free_relations, substitute, walk
-from rewriter.lowering.session_inputs import SessionInputs
+from rewriter.logical.trees import aggregates, contains, free_relations, nodes_of, substitute, walk
+from rewriter.lowering.session_inputs import Records, SessionInputs, TraitWanted, ZoneWanted
 from rewriter.matching.cache_schema import WideTable
+from rewriter.physical.calendar import Zone
 from rewriter.physical.nodes import (
     Capabilities,
 )
@@ -64,16 +66,41 @@ class AnswerWanted(NamedTuple):
     plan: Plan
 
 
+class Progress:
+    """What planning one statement has finished, for it to go on from once it has a zone, a trait or an answer.
+
+    All of that stays true, since the session inputs of each round have those of the rounds before.
+    """
+
+    def __init__(self) -> None:
+        self.searches: dict[bool, _Search] = {}  # By whether a lookup may read a table.
+        self._zones: dict[ZoneWanted, Zone | None] = {}
+        self._traits: dict[TraitWanted, Trait | None] = {}
+        self._answers: dict[Query, Records | None] = {}
+
+    def updated(self, inputs: SessionInputs) -> SessionInputs:
+        """The inputs, in a form through which what was made in earlier rounds sees the later ones' too."""
+        self._zones |= inputs.zones
+        self._traits |= inputs.traits
+        self._answers |= inputs.answers
+        return replace(inputs, zones=self._zones, traits=self._traits, answers=self._answers)
+
+
 def plan(
-    bound: Bound, caches: Sequence[WideTable], inputs: SessionInputs, capabilities: Capabilities
+    bound: Bound, caches: Sequence[WideTable], inputs: SessionInputs, capabilities: Capabilities, progress: Progress
 ) -> Plan | AnswerWanted:
-    query = _fenced(bound.query, caches)
-    is_sealed = any(isinstance(node, Derived) and node.sealed for node in walk(query))
+    inputs = progress.updated(inputs)
+    is_sealed = any(each.sealed for each in nodes_of(Derived, bound.query))
     for asks_tables in (True, False):
-        planner = SelectPlanner(query, caches, inputs, capabilities, asks_tables=asks_tables, is_sealed=is_sealed)
+        if asks_tables not in progress.searches:
+            query = _fenced(bound.query, caches)
+            planner = SelectPlanner(query, caches, inputs, capabilities, asks_tables=asks_tables, is_sealed=is_sealed)
+            progress.searches[asks_tables] = _Search(query, planner, inputs)
+        search = progress.searches[asks_tables]
+        planner = search.planner
         renderer = _Renderer(planner, caches, len(inputs.parameter_types), is_sealed)
         try:
-            finish = _cheapest_finish(query, planner, inputs)
+            finish = search.cheapest_finish()
         except TooManyAttempts:
             raise unsupported("Reading cached tables this many times") from None
         except Unanswered as asked:
@@ -82,8 +109,8 @@ def plan(
             break
     if renderer.tables_read(finish).isdisjoint(cache.table for cache in caches):
         raise min(planner.refusals, key=lambda refusal: refusal.reason is Reason.FACT_MISSING)
-    for node in walk(finish.query):
-        if isinstance(node, Derived) and node.sealed:
+    for node in nodes_of(Derived, finish.query):
+        if node.sealed:
             raise sealed_view(node.sealed.name)
     return renderer.plan(finish, bound.names)
 
@@ -94,27 +121,37 @@ class _Finish(NamedTuple):
     has_copies: bool = False  # Of outer rows, with their conditions.
 
 
-def _cheapest_finish(query: Query, planner: SelectPlanner, inputs: SessionInputs) -> _Finish:
-    """Plan a statement, and again with PostgreSQL's help if its partial rows are many. Raises Unanswered."""
-    best = planner.rewrite_outermost(query)
-    could_help = any(isinstance(node, Join | Subquery | Scan | Series | Values | Quantified) for node in walk(best))
-    if could_help and inputs.can_ask and planner.partial_rows(best) > FEW_ROWS:
-        answerer = planner.for_questions()
-        questions = Questions(
-            answerer.rewrite_block, planner.partial_rows, planner.seconds, planner.ids, inputs.answers
-        )
-        with suppress(TooManyAttempts, Refusal):
-            asked = with_constants(query, questions, inputs)
-            asker = planner.asking(questions, asked.session_inputs if asked else inputs)
-            other = substitute(
-                asker.rewrite_outermost(asked.query if asked else query), asked.subqueries if asked else {}
-            )
-            answers = [asked.answer] if asked else []
-            if planner.seconds(other) + sum(each.seconds for each in answers) < planner.seconds(best):
-                for reduction in planner.reductions_in(other).values():
-                    answers += planner.answers_in(reduction.query)
-                return _Finish(other, tuple(dict.fromkeys(answers)), asker.has_copies)
-    return _Finish(best, (), planner.has_copies)
+class _Search:
+    """The search for a statement's cheapest finish. A step raises if it lacks an input, and is kept once it is done."""
+
+    def __init__(self, query: Query, planner: SelectPlanner, inputs: SessionInputs) -> None:
+        self.planner, self._query, self._inputs = planner, query, inputs
+        rewrite = planner.for_questions().rewrite_block
+        self._questions = Questions(rewrite, planner.partial_rows, planner.seconds, planner.ids, inputs.answers)
+        self._unaided: Query | None = None
+        self._asking: tuple[SelectPlanner, WithConstants | None] | None = None
+
+    def cheapest_finish(self) -> _Finish:
+        """Plan the statement, and again with PostgreSQL's help if its partial rows are many. Raises Unanswered."""
+        planner = self.planner
+        best = self._unaided = self._unaided or planner.rewrite_outermost(self._query)
+        could_help = contains(Join | Subquery | Scan | Series | Values | Quantified, best)
+        if could_help and self._inputs.can_ask and planner.partial_rows(best) > FEW_ROWS:
+            with suppress(TooManyAttempts, Refusal):
+                asker, asked = self._asking = self._asking or self._begin_asking()
+                other = substitute(
+                    asker.rewrite_outermost(asked.query if asked else self._query), asked.subqueries if asked else {}
+                )
+                answers = [asked.answer] if asked else []
+                if planner.seconds(other) + sum(each.seconds for each in answers) < planner.seconds(best):
+                    for reduction in planner.reductions_in(other).values():
+                        answers += planner.answers_in(reduction.query)
+                    return _Finish(other, tuple(dict.fromkeys(answers)), asker.has_copies)
+        return _Finish(best, (), planner.has_copies)
+
+    def _begin_asking(self) -> tuple[SelectPlanner, WithConstants | None]:
+        asked = with_constants(self._query, self._questions, self._inputs)
+        return self.planner.asking(self._questions, asked.session_inputs if asked else self._inputs), asked
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,8 +217,8 @@ def _is_join(node: Node) -> bool:
 def _fenced(query: Query, caches: Sequence[WideTable]) -> Query:
     """Leave to PostgreSQL the parts that must run as they are. Raises a Refusal if one of them reads a fact."""
     facts = {cache.schema.roles[0].table for cache in caches}
-    for node in walk(query):
-        if isinstance(node, Verbatim) and any(scan.table in facts for scan in node.scans):
+    for node in nodes_of(Verbatim, query):
+        if any(scan.table in facts for scan in node.scans):
             raise Refusal(Reason.UNSUPPORTED_SQL, node.cause)
     fenced, exposed = with_order_fenced(query, lambda scan: scan.table in facts, count(_FIRST_FENCE_ID))
     if exposed:

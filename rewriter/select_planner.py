@@ -33,15 +33,16 @@ from rewriter.logical.nodes import (
 )
 from rewriter.logical.row_order import hides_input_order
 from rewriter.logical.trees import (
+    copies_in,
     free_relations,
     has_grouping_sets,
     leaves,
+    nodes_of,
     position,
     rebuild,
     rebuild_below,
     refs,
     substitute,
-    walk,
     width_of,
 )
 from rewriter.lowering.domain_lookup import Domain
@@ -78,6 +79,7 @@ MAX_CORRELATED_ROWS = 6_000  # PostgreSQL may read these again for each row outs
 
 _FIRST_ID = 1_000  # Above any that the binder gives.
 _MOST_ATTEMPTS = 600  # At matching, of about a millisecond each.
+_MOST_COPIES = 12  # Of relations within a shared CTE, as the engine computes a CTE again for each reader.
 
 
 class TooManyAttempts(Exception):
@@ -103,7 +105,7 @@ def _is_sealed_view(item: FromItem) -> bool:
 
 
 def scans_in(node: Node) -> list[Scan]:
-    return [each for each in walk(node) if isinstance(each, Scan)]
+    return list(nodes_of(Scan, node))
 
 
 def lookups_of(query: EngineQuery) -> tuple[LookupQuery, ...]:
@@ -136,6 +138,9 @@ class SelectPlanner:
         self._sizes |= {rollup.table: rollup.rows for cache in caches for rollup in cache.rollups}
         self._facts = {cache.schema.roles[0].table for cache in caches}
         self._done: dict[Select, Select] = {}  # GROUP BY 1 repeats a subquery, which must stay the same.
+        self._relations: dict[tuple[Derived, bool], tuple[Input, list[Match]] | None] = {}  # None if it is inexact.
+        self._decorrelated: dict[Select, Select] = {}
+        self._best_parts: dict[tuple[Select, bool], Select] = {}  # No answer changes these.
         self.ids, self._attempts = count(_FIRST_ID), 0
         self._matches: list[Match] = []  # Made for the candidate at hand.
         self.has_copies = False  # Of outer rows, with their conditions.
@@ -147,7 +152,7 @@ class SelectPlanner:
         self.refusals = [Refusal(Reason.FACT_MISSING, "The statement reads no table.")]
 
     def reductions_in(self, *roots: Node) -> dict[int, Reduction]:
-        return {node.id: self._reductions[node.id] for node in walk(*roots) if isinstance(node, Partial)}
+        return {node.id: self._reductions[node.id] for node in nodes_of(Partial, *roots)}
 
     def for_questions(self) -> "SelectPlanner":
         """A planner of questions. It makes no lookup that reads a table, as no guard would check that."""
@@ -164,7 +169,7 @@ class SelectPlanner:
     def _anew(self) -> "SelectPlanner":
         """A planner that has rewritten nothing yet. It adds to this one's reductions."""
         other = copy(self)
-        other._done, other._attempts, other.refusals = {}, 0, list(self.refusals)
+        other._done, other._relations, other._attempts, other.refusals = {}, {}, 0, list(self.refusals)
         return other
 
     def answers_in(self, query: EngineQuery) -> list[Answer]:
@@ -179,12 +184,14 @@ class SelectPlanner:
         if not isinstance(node, Select):
             return None
         if node not in self._done:
-            select = decorrelated(node, self._is_correlated_fact, self.ids)
-            self._done[node] = self._rewrite(select, rebuild_below(select, self.rewrite_block))
+            if (select := self._decorrelated.get(node)) is None:
+                select = self._decorrelated[node] = decorrelated(node, self._is_correlated_fact, self.ids)
+            self._done[node] = self._rewrite(select, rebuild_below(select, self.rewrite_block, Select))
         return self._done[node]
 
     def rewrite_outermost(self, query: Query) -> Query:
         """Rewrite a whole statement. If it is a set operation that drops rows, the engine may do that too."""
+        self._attempts = 0  # It may have been interrupted, and then tries one select again.
         best = rebuild(query, self.rewrite_block)
         if isinstance(query, Select):
             return best
@@ -211,6 +218,8 @@ class SelectPlanner:
         return best
 
     def _best_in_parts(self, around: Select) -> Select:
+        if known := self._best_parts.get(key := (around, self._asks_tables)):
+            return known
         candidates: list[Select] = []
         try:
             candidates += self._in_parts(around)
@@ -218,7 +227,7 @@ class SelectPlanner:
             self.refusals.insert(-1, refusal)
         except Inexact:  # It has a domain that the engine cannot join.
             pass
-        return min(candidates or [around], key=self.seconds)
+        return self._best_parts.setdefault(key, min(candidates or [around], key=self.seconds))
 
     def _by_listed_domains(self, select: Select, best: Select, questions: Questions) -> Select:
         """Make the candidate in which PostgreSQL first lists what the facts are compared with. Raises Inexact."""
@@ -231,7 +240,7 @@ class SelectPlanner:
         require(domains.listed)
         for id_, (source, answer) in domains.listed.items():
             self._domains[id_] = self._resting_on(answer, source)
-        return self._best_in_parts(rebuild_below(select, self.rewrite_block))
+        return self._best_in_parts(rebuild_below(select, self.rewrite_block, Select))
 
     def _resting_on(self, answer: Answer, source: Input) -> Input:
         assert isinstance(source.table, Listed)
@@ -350,13 +359,28 @@ class SelectPlanner:
             require(all(source.lowering.known(each) for each in refs(reader) if each.relation == item.id))
             return source
         require(not item.query.tail.order_by or hides_input_order(reader))
-        source = self._join_pushdown(sealed=sealed or bool(item.sealed)).relation(item.id, item.query)
+        source = self._relation(item, sealed=sealed or bool(item.sealed))
         rows = source.query(grouped=False)
         require(not item.shared or (is_repeatable(rows) and all(x.is_repeatable for x in self.answers_in(rows))))
         require(not (item.sealed and _may_raise_on_hidden_rows(rows)))
         if self._questions and not (sealed or item.sealed):  # PostgreSQL may list the columns that it lacks.
             read = (each for each in refs(reader) if each.relation == item.id)
             require(all(source.lowering.known(each) or each in source.deferred for each in read))
+        return source
+
+    def _relation(self, item: Derived, *, sealed: bool) -> Input:
+        """Push down a subselect, once for all the selects around it. Raises Inexact."""
+        require(not item.shared or copies_in(item) <= _MOST_COPIES)
+        if (key := (item, sealed)) not in self._relations:
+            before = len(self._matches)
+            try:
+                source = self._join_pushdown(sealed=sealed).relation(item.id, item.query)
+                self._relations[key] = source, self._matches[before:]
+            except Inexact:
+                self._relations[key] = None
+            del self._matches[before:]
+        source, own = found(self._relations[key])
+        self._matches += own
         return source
 
     def _outcomes(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> list[Match | Refusal]:
@@ -409,18 +433,14 @@ class SelectPlanner:
                 replace(node, relation=ids[node.relation]) if isinstance(node, Ref) and node.relation in ids else None
             )
 
-        return rebuild(made.finish, renamed)
+        return rebuild(made.finish, renamed, Partial | Ref)
 
     def seconds(self, select: Node) -> float:
-        return sum(
-            self._costs.get(node.id, math.inf)
-            if isinstance(node, Partial)
-            else cost.LIVE_TABLE + cost.LIVE_ROW * node.table.rows
-            for node in {node for node in walk(select) if isinstance(node, Partial | Scan)}
-        )
+        partials = sum(self._costs.get(each.id, math.inf) for each in set(nodes_of(Partial, select)))
+        return partials + sum(cost.LIVE_TABLE + cost.LIVE_ROW * each.table.rows for each in set(scans_in(select)))
 
     def partial_rows(self, select: Node) -> float:
-        ids = (node.id for node in walk(select) if isinstance(node, Partial) and node.id not in self._domains)
+        ids = (node.id for node in nodes_of(Partial, select) if node.id not in self._domains)
         return sum(rows_out(self._reductions[id_].query, self._sizes) for id_ in ids)
 
     def _can_ask(self, scan: Scan) -> bool:

@@ -12,8 +12,12 @@ NESTED_FIELDS = "SELECT amount AS a FROM sale WHERE sale_id < 99"
 for n in range(8):
     NESTED_FIELDS = f"SELECT CASE WHEN a > {n} THEN a ELSE -a END AS a FROM ({NESTED_FIELDS}) t"
 
+LINKS = "".join(f", c{n + 1} AS (SELECT k, a.v + b.v v FROM c{n} a JOIN c{n} b USING (k))" for n in range(11))
+
 ANSWERED = [
     NESTED_FIELDS,
+    f"WITH c0 AS (SELECT day k, sum(amount) v FROM sale GROUP BY 1){LINKS} SELECT * FROM c11",
+    f"WITH c0 AS (SELECT sale_id k, amount v FROM sale WHERE sale_id < 99){LINKS} SELECT sum(v) FROM c11",
     "SELECT (SELECT name FROM city WHERE city_id = x) FROM (SELECT city_id + 1 AS x FROM sale) s GROUP BY x",
     "SELECT DISTINCT ON (day) day, sale_id FROM (SELECT * FROM sale ORDER BY day, sale_id DESC) t ORDER BY day",
     "SELECT name FROM city c WHERE (SELECT ROW(min(amount), NULL::int) FROM sale WHERE city_id = c.city_id) "

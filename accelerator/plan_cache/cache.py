@@ -35,7 +35,7 @@ from rewriter.logical.trees import refs, walk
 from rewriter.lowering.session_inputs import Constant, Reading, Records, SessionInputs, TraitWanted, ZoneWanted
 from rewriter.matching.cache_schema import WideTable
 from rewriter.pipeline import analyze, plan
-from rewriter.planner import AnswerWanted, Plan
+from rewriter.planner import AnswerWanted, Plan, Progress
 from rewriter.refusal import Reason, Refusal, unsupported
 from store.caches.freshness import ReadViews
 from store.caches.registry import Store
@@ -214,6 +214,8 @@ class Planner:
             reading=reading,
         )
 
+        progress = Progress()
+
         def as_variant() -> Planned | None:
             return earlier and earlier.for_variant(analysed, session_inputs, caches)
 
@@ -221,7 +223,7 @@ class Planner:
             if not parsed.is_short and (variant := as_variant()):
                 return variant
             engine = replace(self._store.backend.dialect.CAPABILITIES, checks_fit=bool(clearance.restricted))
-            if not isinstance(made := plan(analysed.bound, caches, session_inputs, engine), Plan):
+            if not isinstance(made := plan(analysed.bound, caches, session_inputs, engine, progress), Plan):
                 return made
             unasked = replace(session_inputs, answers={})
             planned = Planned(made, analysed.bound.query, (analysed, unasked), calls_readers)

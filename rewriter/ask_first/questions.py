@@ -8,6 +8,7 @@ before the finish takes its snapshot. So the finish has a *guard*, which asks ag
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import count
 
 from catalog.types import Kind
 from pgwire.framing import Reader
@@ -26,10 +27,12 @@ from rewriter.logical.nodes import (
     Number,
     Operator,
     Partial,
+    Projection,
     Query,
     Ref,
     Scan,
     Select,
+    SetOperation,
     String,
     Syntax,
     Tail,
@@ -40,7 +43,6 @@ from rewriter.logical.nodes import (
 )
 from rewriter.logical.trees import (
     builtin,
-    children,
     free_relations,
     is_aggregation,
     is_constant,
@@ -49,6 +51,7 @@ from rewriter.logical.trees import (
     position,
     rebuild,
     rebuild_below,
+    renumbered,
     substitute,
     walk,
 )
@@ -60,7 +63,7 @@ MOST_ROWS = 20_000  # In an answer.
 MOST_READ = 100_000  # Rows of a table that PostgreSQL reads for a question, unless by its key.
 CHANGED = "pgwide: rows that were read first have changed"  # In the error that a guard raises.
 
-_MOST_QUESTIONS = 12  # Each is a round trip, after which planning starts again.
+_MOST_QUESTIONS = 12  # Each is a round trip.
 _SAME = (
     "(SELECT pg_catalog.sha256(pg_catalog.string_agg(t.r, ''::pg_catalog.bytea ORDER BY t.r)) FROM ({}) AS t(r)) "
     "OPERATOR(pg_catalog.=) pg_catalog.decode({}, 'hex')"
@@ -127,13 +130,13 @@ class Questions:
 
     def ask(self, question: Select) -> Answer | None:
         """The rows of a select that may be asked, or None if they are too many. Raises Unanswered."""
-        if question not in self._answers:
+        if (key := renumbered(question, count(1))) not in self._answers:  # Candidates number their relations apart.
             statement = self._as_records(self.rewritten(question), len(question.outputs))
-            if question not in self.records and len(self.records) < _MOST_QUESTIONS:
-                raise Unanswered(question, statement)
-            records = self.records.get(question)
-            self._answers[question] = self._answer(question, statement, records) if records else None
-        return self._answers[question]
+            if key not in self.records and len(self.records) < _MOST_QUESTIONS:
+                raise Unanswered(key, statement)
+            records = self.records.get(key)
+            self._answers[key] = self._answer(question, statement, records) if records else None
+        return self._answers[key]
 
     def _as_records(self, query: Query, width: int) -> Select:
         """A select of each row as one binary record, after a TRUE. If there is none, NULLs show the columns' types."""
@@ -185,23 +188,24 @@ def _fields(record: bytes) -> tuple[Constant, ...]:
     return tuple(Constant(reader.unsigned(4), reader.value()) for _ in range(reader.unsigned(4)))
 
 
-def _is_repeatable(node: Node, *, may_round: bool = False) -> bool:
+def _is_repeatable(root: Node, *, may_round: bool = False) -> bool:
     """Whether no value depends on how ties fall, or on the order of a sum."""
+    return not any(_may_vary(node, may_round=may_round) for node in walk(root))
+
+
+def _may_vary(node: Node, *, may_round: bool) -> bool:
     match node:
-        case Tail(limit=Expr()) | Tail(offset=Expr()) | Verbatim():
-            return False
         case Select(distinct=(_, *_)) | Select(tail=Tail(limit=Expr()) | Tail(offset=Expr())):
-            rest = replace(node, distinct=None, tail=Tail(node.tail.order_by))
-            return _has_no_ties(node) and _is_repeatable(rest, may_round=may_round)
-        case WindowCall(Call(name)) if name not in ("rank", "dense_rank"):
-            return False
+            return not _has_no_ties(node)
+        case SetOperation(tail=tail) | Projection(tail=tail):
+            return bool(tail.limit or tail.offset)
+        case WindowCall(Call(name)):
+            return name not in ("rank", "dense_rank")
         case Aggregate(Call("sum" | "avg", (arg,))) if not may_round:
-            if not ((type_ := likely_type(arg)) and type_.kind in (Kind.INTEGER, Kind.NUMERIC)):
-                return False
+            return not ((type_ := likely_type(arg)) and type_.kind in (Kind.INTEGER, Kind.NUMERIC))
         case Aggregate(Call(name)) if name not in ("count", "min", "max", "bool_and", "bool_or"):
-            if not (node.within_group or (may_round and not node.order_by)):
-                return False
-    return all(_is_repeatable(child, may_round=may_round) for child in children(node))
+            return not (node.within_group or (may_round and not node.order_by))
+    return isinstance(node, Verbatim)
 
 
 def _has_no_ties(select: Select) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from catalog.types import BUILTIN
 from rewriter.ask_first.questions import Answer, Questions, Use, gives_default_collation
 from rewriter.logical.nodes import Derived, Expr, Node, Placeholder, Query, Select, Subquery
-from rewriter.logical.trees import free_relations, is_constant, rebuild, substitute, walk
+from rewriter.logical.trees import contains, free_relations, is_constant, rebuild, substitute, walk
 from rewriter.lowering.session_inputs import SessionInputs, session_requests
 
 
@@ -65,7 +65,7 @@ def _replaced(query: Query, kept: set[Subquery]) -> tuple[Query, dict[Expr, Subq
 def _wanted(query: Query) -> tuple[Expr, ...]:
     conditions = (each for node in walk(query) if isinstance(node, Select) for each in node.where if is_constant(each))
     constants = dict.fromkeys((*session_requests(query).constants.outputs, *conditions))
-    return tuple(each for each in constants if any(isinstance(node, Placeholder) for node in walk(each)))
+    return tuple(each for each in constants if contains(Placeholder, each))
 
 
 def _may_be_text(type_oid: int) -> bool:

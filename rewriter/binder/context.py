@@ -16,10 +16,10 @@ from rewriter.binder.scope import Scope
 from rewriter.binder.spellings import have_one_spelling
 from rewriter.binder.verbatim.selects import verbatim_select
 from rewriter.logical.nodes import Expr, Node, Query, Scan
-from rewriter.logical.trees import conjuncts, walk
+from rewriter.logical.trees import conjuncts, nodes_of
 from rewriter.refusal import Reason, Refusal, unsupported
 
-MAX_RELATIONS = 128  # Also stops CTEs that use one another from multiplying without end.
+MAX_RELATIONS = 128  # Also stops views and functions that use one another from multiplying without end.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,7 +30,7 @@ class Bound:
 
     @property
     def scans(self) -> list[Scan]:
-        return [node for node in walk(self.query) if isinstance(node, Scan)]
+        return list(nodes_of(Scan, self.query))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,9 @@ class Context:
     bind_query: Callable[["Context", pg.SelectStmt, Scope], Bound]
     overloads: Overloads | None = None  # With the parameters of the statement, or of the body at hand.
     relations: int = 0
-    shared: dict[int, tuple[Scope, Bound]] = field(default_factory=dict)  # CTEs, by id() of the scope that has each.
+    copied: int = 0  # Those of them that come from binding a CTE once more.
+    inlined_ctes: dict[int, Scope] = field(default_factory=dict)  # By id() of the scope that has each.
+    shared: dict[int, tuple[Scope, Bound]] = field(default_factory=dict)  # The other CTEs, likewise.
     in_view: bool = False
     spelled_one_way: set[Expr] = field(default_factory=set)  # Computed columns of which that is known.
     expanding: list[int] = field(default_factory=list)  # The functions whose bodies are being bound.

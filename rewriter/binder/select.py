@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 
 from postgast import pg_query_pb2 as pg
 
@@ -33,16 +32,20 @@ from rewriter.logical.nodes import (
 from rewriter.logical.trees import (
     above_grouping,
     aggregates,
+    distinct_size_of,
     free_relations,
     group_keys,
     has_grouping_sets,
     position,
+    size_of,
     uncast,
     walk,
 )
 from rewriter.refusal import unsupported
 
-MAX_NODES = 50_000  # BETWEEN and GROUP BY 1 repeat an expression, so a short text can make a large tree.
+MAX_NODES = 50_000
+
+_FEW_NODES, _MOST_REPEATS = 2_000, 16  # BETWEEN and GROUP BY 1 repeat an expression, and so double it where they nest.
 
 _GROUPING = {
     pg.GROUPING_SET_EMPTY: Syntax.GROUPING_LIST,
@@ -150,7 +153,8 @@ def _tail(node: pg.SelectStmt, binder: ExpressionBinder, names: Sequence[str]) -
 
 
 def _check_size(select: Select) -> None:
-    if next(islice(walk(select), MAX_NODES, None), None):
+    size = size_of(select)
+    if size > MAX_NODES or (size > _FEW_NODES and size > _MOST_REPEATS * distinct_size_of(select)):
         raise unsupported("A statement this large")
 
 

@@ -33,6 +33,7 @@ from rewriter.logical.nodes import (
 )
 from rewriter.logical.trees import (
     above_grouping,
+    contains,
     has_grouping_sets,
     has_windows,
     is_aggregation,
@@ -115,11 +116,11 @@ def _projected(context: Context, select: Select) -> Select:
             raise _unsupported()
         if not (isinstance(node, Expr) and (_needs_rows(node) or (node in columns and not is_constant(node)))):
             return None
-        if _has_set_call(node) or any(isinstance(each, Collate) for each in walk(node)):  # It would turn implicit.
+        if _has_set_call(node) or contains(Collate, node):  # It would turn implicit.
             raise _unsupported()
         return columns.setdefault(node, Ref(id_, position(len(columns) + 1)))
 
-    reads_tables = any(isinstance(node, Scan) for node in walk(select))
+    reads_tables = contains(Scan, select)
     if (tail.limit or tail.offset) and not (tail.order_by or is_aggregation(select)) and reads_tables:
         raise _unsupported()
     above = rebuild(Projection(select.outputs, None, select.distinct, Tail(tail.order_by)), as_column)

@@ -1,22 +1,23 @@
 """The logical tree: a select with every name resolved. The binder makes it, rules rewrite it, and `deparse` prints it.
 
 Nodes are immutable and compare by value. Each relation has an id that is unique in its statement,
-so a column means the same wherever it is moved.
+so a column means the same wherever it is moved. The readers of a shared CTE all hold the same query, so a tree may have
+far more paths than nodes. Nothing may follow each path: see `trees`.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from catalog.tables import Table
 from catalog.types import Type
+from rewriter.immutable import Immutable, node
 
 
-class Node:
-    __slots__ = ()
-    __match_args__: tuple[Any, ...] = ()
+class Node(Immutable):
+    __slots__ = ("_summary",)  # Filled by `trees`.
 
 
 class Expr(Node):
@@ -78,7 +79,7 @@ class Parameter(Expr):
     number: int
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Operator(Expr):
     name: str
     args: tuple[Expr, ...]
@@ -120,13 +121,13 @@ class Syntax(Enum):
 GROUPING_SYNTAX = (Syntax.ROLLUP, Syntax.CUBE, Syntax.GROUPING_SETS, Syntax.GROUPING_LIST)
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Construct(Expr):
     syntax: Syntax
     args: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Quantified(Expr):
     """`value operator ANY (candidates)`, over an array or a subquery."""
 
@@ -136,26 +137,26 @@ class Quantified(Expr):
     candidates: Expr | Query
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Cast(Expr):
     arg: Expr
     type_name: str
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Collate(Expr):
     arg: Expr
     collation: str
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Subscript(Expr):
     arg: Expr
     pattern: str  # Such as "[{}][{}:]", with a hole for each bound.
     bounds: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Record(Expr):
     """A row whose fields have names, as JSON shows them."""
 
@@ -164,7 +165,7 @@ class Record(Expr):
     type_name: str | None = None  # That of its table or view. A subselect's rows have none.
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Template(Expr):
     """SQL that no rule interprets, with a hole for each argument."""
 
@@ -179,20 +180,20 @@ class Position(Expr):
     number: int
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class SortKey(Node):
     expr: Expr
     direction: str  # Such as " DESC NULLS LAST".
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Call(Expr):
     name: str
     args: tuple[Expr, ...]
     schema: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Named(Expr):
     """An argument of a call, written as `name => arg`."""
 
@@ -200,28 +201,28 @@ class Named(Expr):
     arg: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Variadic(Expr):
     """The last argument of a call, written as `VARIADIC array`."""
 
     arg: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Volatile(Expr):
     """A call that may give another value each time. It is no constant, and only the finish makes it."""
 
     call: Call
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class SetCall(Expr):
     """A call that makes rows: of a set-returning function, or in FROM. Once bound, it is part of a `Series`."""
 
     call: Call
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Aggregate(Expr):
     """A call of an aggregate function. No arguments means `*`."""
 
@@ -232,7 +233,7 @@ class Aggregate(Expr):
     filter: Expr | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class WindowCall(Expr):
     call: Call
     star: bool
@@ -243,13 +244,13 @@ class WindowCall(Expr):
     offsets: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Subquery(Expr):
     keyword: str  # EXISTS, ARRAY, or nothing for a scalar.
     query: Query
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Scan(FromItem):
     """A table in FROM."""
 
@@ -262,7 +263,7 @@ class Scan(FromItem):
         return not self.only or len(self.table.members) <= 1
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Derived(FromItem):
     """A subselect, a CTE or a view. Its columns are c1, c2 and so on. It may read the relations before it."""
 
@@ -272,12 +273,12 @@ class Derived(FromItem):
     sealed: Table | None = None  # A view whose tables the session may not read: only its own rows may show.
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Values(FromItem):
     rows: tuple[Construct, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Series(FromItem):
     """Rows that only PostgreSQL can make, as of a function in FROM. It may read the relations before it."""
 
@@ -296,7 +297,7 @@ class JoinKind(Enum):
     FULL = "FULL"
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Join(Relation):
     kind: JoinKind
     left: Relation
@@ -304,7 +305,7 @@ class Join(Relation):
     on: tuple[Expr, ...] = ()  # Conjuncts.
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Tail(Node):
     """The ORDER BY, LIMIT and OFFSET of a select or a set operation."""
 
@@ -314,7 +315,7 @@ class Tail(Node):
     with_ties: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Select(Node):
     outputs: tuple[Expr, ...]
     source: Relation | None = None
@@ -327,7 +328,7 @@ class Select(Node):
     is_set: bool = False  # Its reader ignores how often a row occurs.
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class SetOperation(Node):
     operator: str
     left: Query
@@ -335,7 +336,7 @@ class SetOperation(Node):
     tail: Tail
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Projection(Node):
     """A select whose outputs call set-returning functions. No rule for a `Select` applies to it."""
 
@@ -345,7 +346,7 @@ class Projection(Node):
     tail: Tail = Tail()
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Recursion(Node):
     """The two terms of a recursive CTE."""
 
@@ -354,14 +355,14 @@ class Recursion(Node):
     keeps_duplicates: bool
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class WorkingTable(Node):
     """The rows that a recursion made last. To read them is to be correlated with it, as a step is run many times."""
 
     of: Ref
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Verbatim(Node):
     """A select that the finish has as text, with a hole for each outer column. No rule can see inside it."""
 

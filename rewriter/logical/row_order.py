@@ -6,7 +6,16 @@ and users rely on it. A wide table is sorted differently.
 
 from catalog.types import Kind
 from rewriter.logical.nodes import Aggregate, Derived, Expr, Node, Query, Ref, Scan, Select, Subquery, WindowCall
-from rewriter.logical.trees import aggregates, has_grouping_sets, has_windows, is_aggregation, is_plain, position, walk
+from rewriter.logical.trees import (
+    aggregates,
+    contains,
+    has_grouping_sets,
+    has_windows,
+    is_aggregation,
+    is_plain,
+    position,
+    walk,
+)
 from rewriter.logical.types import has_one_spelling, likely_type
 
 _COLLECTORS = ("array_agg", "string_agg", "xmlagg", "any_value", "json")
@@ -70,7 +79,7 @@ def _is_one_group(query: Query) -> bool:
 
 
 def _has_scans(node: Node) -> bool:
-    return any(isinstance(each, Scan) for each in walk(node))
+    return contains(Scan, node)
 
 
 def _has_unique_keys(aggregate: Aggregate, select: Select) -> bool:

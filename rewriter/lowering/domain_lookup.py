@@ -21,7 +21,7 @@ from rewriter.logical.nodes import (
     Subquery,
     Syntax,
 )
-from rewriter.logical.trees import free_relations, is_row_local, position, rebuild, refs, substitute, walk
+from rewriter.logical.trees import contains, free_relations, is_row_local, position, rebuild, refs, substitute, walk
 from rewriter.physical.cardinality import distinct
 from rewriter.physical.nodes import (
     BOOLEAN,
@@ -74,7 +74,7 @@ class Domain:
         own = [column for column in refs(expr) if column.relation in free_relations(expr)]
         if not (own and all(map(self.known, own)) and (is_test or is_row_local(expr))):
             return None
-        if any(isinstance(node, Placeholder) for node in walk(expr)):
+        if contains(Placeholder, expr):
             return None
         lowered = operands_of(expr, lower)
         values = tuple(dict.fromkeys(lowered.values()))

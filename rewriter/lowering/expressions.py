@@ -7,6 +7,7 @@ An ordinary function or operator is lowered from its entry in `physical.operatio
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from catalog.types import (
     ADDRESSES,
@@ -40,7 +41,7 @@ from rewriter.logical.nodes import (
     Syntax,
     WindowCall,
 )
-from rewriter.logical.trees import is_constant, walk
+from rewriter.logical.trees import is_constant, size_of, walk
 from rewriter.lowering import comparisons, numbers, quantities
 from rewriter.lowering.constants import array_values, constant_value, may_come_from_name, quantity_value
 from rewriter.lowering.datetimes import TimeLowering
@@ -64,8 +65,8 @@ from rewriter.physical.nodes import (
     Value,
     found,
     may_raise,
-    parts,
     require,
+    summary_of,
 )
 from rewriter.physical.operations import IMPLEMENTED, RAISING, TEXTUAL
 from rewriter.physical.type_rules import (
@@ -90,9 +91,18 @@ _SIZED_NUMERIC = re.compile(rf"{re.escape(NUMERIC.name)}\((\d+)(?:, (\d+))?\)")
 _SIZED_VARCHAR = re.compile(rf"{re.escape(VARCHAR.name)}\((\d+)\)")
 _MIRROR = str.maketrans("<>", "><")
 _MAX_NESTED_CHOICES = 3
+# Operations for an expression, and for each of its nodes. Many rules repeat an operand, and so double it.
+_MOST_OPERATIONS, _MOST_GROWTH = 500, 20
 _FEW_DOCUMENTS = 50
 _SLOW = frozenset([Op.ADD_MONTHS, Op.PRINTS_AS, Op.ADDRESS_KEY, Op.LONG_DOUBLE])
 _SLOW |= {Op.CEILING, Op.WHOLE_PART, Op.ROUND_TO_EVEN}  # Their minus zero could key no roll-up.
+
+
+class _Failure(NamedTuple):
+    """An `Inexact`, without its traceback."""
+
+    reason: str
+    within: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +115,8 @@ class Lowering:
     domain: Domain | None = None  # For lookups.
     is_thorough: bool = False  # It also does what pays only if the partial rows would be many, and no cache stores.
     hides_rows: bool = False  # Its table is under a sealed view, so nothing may raise on one of its rows.
+    # What came of each expression, by id(), since equal ones may differ in their types and in their literals' slots.
+    _done: dict[int, tuple[Expr, Scalar | _Failure]] = field(default_factory=dict, init=False, compare=False)
 
     def lower(self, expr: Expr) -> Scalar | None:
         try:
@@ -178,7 +190,7 @@ class Lowering:
 
     def _offered(self, expr: Expr) -> Scalar:
         scalar = self.scalar(expr)
-        used = {part.op for part in parts([scalar]) if isinstance(part, Operation)}
+        used = summary_of(scalar).operations
         require(used <= self.capabilities.operations, "this engine lacks an operation that it needs")
         require(self.is_thorough or not used & _SLOW, "it is slow in the engine")
         require(self.reads_text or not used & TEXTUAL, "the engine reads characters only in many rows of UTF-8")
@@ -189,14 +201,23 @@ class Lowering:
 
     def scalar(self, expr: Expr) -> Scalar:
         """A part of the expression at hand, lowered. For the rules: it raises Inexact."""
+        if (done := self._done.get(id(expr))) is None:
+            done = self._done[id(expr)] = expr, self._attempted(expr)
+        if not isinstance(outcome := done[1], _Failure):
+            return outcome
+        raise Inexact(outcome.reason, outcome.within)
+
+    def _attempted(self, expr: Expr) -> Scalar | _Failure:
         try:
-            value = self.known(expr) or self._translated(expr)
+            if not (value := self.known(expr)):
+                value = self._translated(expr)
+                most = _MOST_OPERATIONS + _MOST_GROWTH * size_of(expr)
+                require(summary_of(value).size <= most, "it would be too long for the engine")
             is_free = self.is_thorough and not self.hides_rows
             require(is_free or not may_raise(value), "it might overflow or divide by zero")
-            return value
         except Inexact as inexact:
-            inexact.within.append(expr)
-            raise
+            return _Failure(inexact.reason, (*inexact.within, expr))
+        return value
 
     def _translated(self, expr: Expr) -> Scalar:
         require(not isinstance(expr, Ref), "the column is not in the cache")

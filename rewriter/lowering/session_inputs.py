@@ -23,6 +23,7 @@ from rewriter.logical.nodes import (
     Construct,
     Derived,
     Expr,
+    FromItem,
     Named,
     Node,
     Number,
@@ -42,7 +43,7 @@ from rewriter.logical.nodes import (
     Variadic,
     WindowCall,
 )
-from rewriter.logical.trees import builtin, children, is_constant, is_row_local, position, refs, walk
+from rewriter.logical.trees import builtin, is_constant, is_row_local, nodes_of, position, refs, walk
 from rewriter.logical.types import likely_type
 from rewriter.lowering.text_names import TEXT_NAMES
 from rewriter.physical.calendar import Zone
@@ -163,8 +164,8 @@ def session_requests(query: Query) -> SessionRequests:
     constants = dict.fromkeys(expr for node in walk(query) for expr in _constant_operands(node))
     summed = dict.fromkeys(
         arg
-        for node in walk(query)
-        if isinstance(node, Aggregate) and node.call.name in ("sum", "avg")
+        for node in nodes_of(Aggregate, query)
+        if node.call.name in ("sum", "avg")
         for arg in node.call.args
         if not isinstance(arg, Ref) and is_row_local(arg) and all(ref.relation in scans for ref in refs(arg))
     )
@@ -178,7 +179,7 @@ def privilege_checks(query: Query) -> Iterator[Select]:
 
     PostgreSQL does not check a subquery that it optimises away, but the engine may run it.
     """
-    if sum(isinstance(node, Select) for node in walk(query)) == 1:
+    if len(list(nodes_of(Select, query))) == 1:
         return
     used = refs(query)
     for node in dict.fromkeys(node for node in _readable(query) if isinstance(node, Scan | Derived)):
@@ -192,10 +193,12 @@ def privilege_checks(query: Query) -> Iterator[Select]:
         yield Select(tuple(Ref(node.id, name) for name in columns), node, (FALSE,))
 
 
-def _readable(node: Node) -> Iterator[Node]:
-    yield node
-    for child in () if isinstance(node, Derived) and node.sealed else children(node):
-        yield from _readable(child)
+def _readable(query: Query) -> list[FromItem]:
+    """A query's relations, without those inside sealed views."""
+    items = list(nodes_of(FromItem, query))
+    sealed = (each.query for each in items if isinstance(each, Derived) and each.sealed)
+    hidden = {each.id for each in nodes_of(FromItem, *sealed)}
+    return [each for each in items if each.id not in hidden]
 
 
 def as_compared(constant: Expr, other: Expr) -> Expr:

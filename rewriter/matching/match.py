@@ -49,12 +49,12 @@ def matches(
     ids: Iterator[int],
 ) -> list[Match | Refusal]:
     """Try each cache at each place where the query reads its fact. Each attempt gives a match or a refusal."""
+    scans = [scan for group in joins.groups() for scan in group.scans if scan.is_whole_table]
     return [
         _match(joins.copy(), scan, TableMapping(cache, used, session_inputs, capabilities), Partial(next(ids)))
         for cache in caches
-        for group in joins.groups()
-        for scan in group.scans
-        if scan.table == cache.schema.roles[0].table and scan.is_whole_table
+        for scan in scans
+        if scan.table.oid == (fact := cache.schema.roles[0].table).oid and scan.table == fact
     ]
 
 

@@ -8,6 +8,7 @@ Near miss: if `k.id` had duplicates, the guard would pad a row once for each, so
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from rewriter.logical.join_graph import Group, equated, equivalence_classes
 from rewriter.logical.nodes import Expr, Ref, Scan
@@ -72,7 +73,7 @@ class TableMapping:
         for condition in group.conditions:
             if (partner := self._linked_role(condition, roles)) is not None:
                 guard += self._guards.get(partner, ())
-            elif lowered := self.lowering.truth(condition):
+            elif lowered := replace(self.lowering).truth(condition):  # A copy, as it remembers unguarded columns.
                 guard.append(lowered)
             else:
                 return False

@@ -40,6 +40,7 @@ from rewriter.logical.trees import (
     aggregates,
     builtin,
     builtin_operator,
+    contains,
     free_relations,
     has_grouping_sets,
     has_windows,
@@ -108,7 +109,8 @@ def decorrelated(
     Condition: the subquery is wanted, can be unlinked, and has a form that `_one_row_each` or `_rows_for_each` takes.
     A scalar one must give at most one row. An EXISTS that no semi-join or mark join could take is treated as one.
     """
-    if select.source is None:
+    has_subselects = any(isinstance(leaf, Derived) for leaf in leaves(select.source))
+    if select.source is None or not (has_subselects or contains(Subquery, select)):
         return select
     if any(free_relations(each) and is_wanted(each) for each in _for_each_group(select)):
         select = grouping_below(select, next(ids))

@@ -13,18 +13,15 @@ Queries", BTW 2015.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rewriter.logical.nodes import Derived, Expr, FromItem, Join, JoinKind, Node, Ref, Relation, Select
+from rewriter.logical.nodes import Derived, Expr, FromItem, Join, JoinKind, Ref, Relation, Select
 from rewriter.logical.nullability import never_null
 from rewriter.logical.trees import (
-    N,
     free_relations,
     is_row_local,
     position,
-    rebuild,
-    rebuild_below,
     refs,
+    renumbered,
     substitute,
-    walk,
 )
 from rewriter.normalize.decorrelate import Link, Outer, Unlinked
 
@@ -46,7 +43,7 @@ def by_copy(inner: Select, outer: Outer, ids: Iterator[int]) -> Unlinked | None:
     rows = Select(tuple(columns), source, conditions_on(source, outer.conditions), distinct=())
     if not columns or inner.source is None or free_relations(rows):
         return None
-    domain = Derived(next(ids), _renumbered(rows, ids), len(columns), shared=True)
+    domain = Derived(next(ids), renumbered(rows, ids), len(columns), shared=True)
     keys = {each: Ref(domain.id, position(number), each.type) for number, each in enumerate(columns, 1)}
     links = tuple(Link(key, each, each not in never_null(inner.where)) for each, key in keys.items())
     unlinked = substitute(inner, keys)
@@ -66,14 +63,3 @@ def unpadded(relation: Relation) -> Iterator[FromItem]:
 def conditions_on(source: Relation, conditions: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """Those of the conditions that read nothing but this part of a FROM clause."""
     return tuple(each for each in conditions if is_row_local(each) and refs(each) and not free_relations(source, each))
-
-
-def _renumbered(tree: N, ids: Iterator[int]) -> N:
-    new = {node.id: next(ids) for node in walk(tree) if isinstance(node, FromItem)}
-
-    def edit(node: Node) -> Node | None:
-        if isinstance(node, FromItem):
-            return replace(rebuild_below(node, edit), id=new[node.id])
-        return replace(node, relation=new[node.relation]) if isinstance(node, Ref) else None
-
-    return rebuild(tree, edit)

@@ -22,7 +22,7 @@ from rewriter.logical.nodes import (
     String,
     Syntax,
 )
-from rewriter.logical.trees import builtin, conjuncts, rebuild_below, refs, walk
+from rewriter.logical.trees import builtin, conjuncts, contains, rebuild_below, refs
 from rewriter.logical.types import likely_type
 from rewriter.normalize.context import Context
 
@@ -46,7 +46,7 @@ def _factored(condition: Expr) -> Expr:
     if not isinstance(condition, Construct) or condition.syntax is not Syntax.OR:
         return condition
     branches = [conjuncts([branch]) for branch in condition.args]
-    fixed = (term for term in branches[0] if not any(isinstance(node, Literal) for node in walk(term)))
+    fixed = (term for term in branches[0] if not contains(Literal, term))
     common = [term for term in fixed if all(term in branch for branch in branches)]
     rests = [tuple(term for term in branch if term not in common) for branch in branches]
     if not common or not all(rests):
@@ -91,7 +91,7 @@ def case_to_filter(select: Select, context: Context) -> Select:
                     return replace(node, call=replace(call, args=(value,)), filter=test)
         return node if isinstance(node, Query) else None
 
-    return rebuild_below(select, edit)
+    return rebuild_below(select, edit, Aggregate)
 
 
 def count_rows(select: Select, context: Context) -> Select:
@@ -110,4 +110,4 @@ def count_rows(select: Select, context: Context) -> Select:
                     return replace(node, call=replace(call, args=()))
         return node if isinstance(node, Query) else None
 
-    return rebuild_below(select, edit)
+    return rebuild_below(select, edit, Aggregate)

@@ -26,6 +26,7 @@ from rewriter.logical.nullability import nullifying
 from rewriter.logical.row_order import hides_input_order
 from rewriter.logical.trees import (
     above_grouping,
+    contains,
     free_relations,
     group_keys,
     has_grouping_sets,
@@ -34,8 +35,10 @@ from rewriter.logical.trees import (
     is_plain,
     is_row_local,
     leaves,
+    nodes_of,
     position,
     refs,
+    size_of,
     substitute,
     walk,
 )
@@ -97,7 +100,7 @@ def merged(select: Select) -> Select:
 class _Merger:
     def __init__(self, select: Select) -> None:
         self.columns: dict[Ref, Expr] = {}
-        self._used = Counter(node for node in walk(select) if isinstance(node, Ref))
+        self._used = Counter(nodes_of(Ref, select))
         self._siblings = {leaf.id for leaf in leaves(select.source)}
         self._aggregates = is_aggregation(select)
         self._collects = self._aggregates and not hides_input_order(select)
@@ -149,7 +152,7 @@ class _Merger:
     def _can_merge(self, inner: Select, columns: dict[Ref, Expr], nullable: bool) -> bool:
         if inner.tail.order_by and (self._collects or not self._aggregates):
             return False
-        if sum(self._used[column] * len(list(walk(output))) for column, output in columns.items()) > _MOST_NODES:
+        if sum(self._used[column] * size_of(output) for column, output in columns.items()) > _MOST_NODES:
             return False
         if not all(map(can_move, columns.values())):
             return False
@@ -179,10 +182,7 @@ def can_move(output: Expr) -> bool:
 
     There, a collation would become explicit, a row would compare field by field, and a subquery might be repeated.
     """
-    return not any(
-        isinstance(node, Query | Collate) or (isinstance(node, Construct) and node.syntax is Syntax.ROW)
-        for node in walk(output)
-    )
+    return not (contains(Query | Collate, output) or any(x.syntax is Syntax.ROW for x in nodes_of(Construct, output)))
 
 
 def _as_value(output: Expr) -> Expr:

@@ -26,7 +26,7 @@ from rewriter.physical.nodes import (
     core,
     has_equality,
     operands,
-    parts,
+    summary_of,
     terms_of,
 )
 from rewriter.physical.operations import TEXTUAL
@@ -127,7 +127,7 @@ def _folds_well(query: EngineQuery) -> bool:
 
 
 def _has_parts(outputs: Iterable[Output]) -> bool:
-    return any(isinstance(part, Operation) and part.op in TEXTUAL for part in parts(outputs))
+    return any(not summary_of(each).operations.isdisjoint(TEXTUAL) for each in outputs)
 
 
 def _is_continuous(value: Scalar) -> bool:

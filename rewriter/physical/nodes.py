@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from catalog.types import BOOL, INT2, INT8, Kind, Type
+from rewriter.immutable import Immutable, node
 from rewriter.logical.nodes import Expr
 from rewriter.physical.operations import NOT_EXACT, RAISING
 from rewriter.physical.operations import Op as Op
@@ -106,15 +107,19 @@ class Value:
     physical: PhysicalType
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class _Summarised(Immutable):
+    __slots__ = ("_summary",)  # Filled by `summary_of`.
+
+
+@node
+class Operation(_Summarised):
     op: Op
     args: tuple[Scalar, ...]
     physical: PhysicalType
 
 
-@dataclass(frozen=True, slots=True)
-class LookupQuery:
+@node
+class LookupQuery(Immutable):
     """An expression that only PostgreSQL can evaluate, which it does once for each of its operands' few values."""
 
     expr: Expr  # Its columns stand for the operands, from c2 on.
@@ -172,8 +177,8 @@ class Window:
 Scalar: TypeAlias = Stored | Value | Operation | Lookup | OneOf | ClassOf | Window
 
 
-@dataclass(frozen=True, slots=True)
-class Measure:
+@node
+class Measure(_Summarised):
     op: Op
     args: tuple[Scalar, ...]
     filter: Scalar | None
@@ -341,9 +346,9 @@ class EngineQuery:
 class Inexact(Exception):
     """The engine cannot be sure to agree with PostgreSQL. The reason is a lower-case clause that names no value."""
 
-    def __init__(self, reason: str = NOT_EXACT) -> None:
+    def __init__(self, reason: str = NOT_EXACT, within: tuple[Expr, ...] = ()) -> None:
         self.reason = reason
-        self.within: list[Expr] = []  # The expressions that were being lowered, innermost first.
+        self.within = within  # The expressions that were being lowered, innermost first.
 
 
 def require(condition: object, reason: str = NOT_EXACT) -> None:
@@ -381,6 +386,34 @@ def parts(roots: Iterable[Output]) -> Iterator[Output]:
             stack += operands(part)[::-1]
 
 
+class Summary(NamedTuple):
+    """What is asked again and again of an output's `parts`."""
+
+    operations: frozenset[Op]
+    columns: tuple[Stored, ...]
+    size: int  # How many of them are neither columns nor constants.
+
+
+_OF_A_CONSTANT = Summary(frozenset(), (), 0)
+
+
+def summary_of(output: Output) -> Summary:
+    summary: Summary | None = getattr(output, "_summary", None)
+    if summary is not None:
+        return summary
+    if isinstance(output, Stored):
+        return Summary(_OF_A_CONSTANT.operations, (output,), 0)
+    if isinstance(output, Value):
+        return _OF_A_CONSTANT
+    below = [summary_of(each) for each in operands(output) if not isinstance(each, Value)]
+    own = frozenset([output.op] if isinstance(output, Operation) else ())
+    columns = below[0].columns if len(below) == 1 else tuple(dict.fromkeys(x for each in below for x in each.columns))
+    summary = Summary(own.union(*(each.operations for each in below)), columns, 1 + sum(each.size for each in below))
+    if isinstance(output, _Summarised):
+        object.__setattr__(output, "_summary", summary)
+    return summary
+
+
 def replaced(output: Outputs, edit: Callable[[Scalar], Scalar | None]) -> Outputs:
     """The output with the scalars that `edit` replaces, from the top down. It returns None to look deeper."""
 
@@ -397,7 +430,7 @@ def replaced(output: Outputs, edit: Callable[[Scalar], Scalar | None]) -> Output
 
 
 def columns_of(*roots: Output) -> list[Stored]:
-    return list(dict.fromkeys(part for part in parts(roots) if isinstance(part, Stored)))
+    return list(dict.fromkeys(column for root in roots for column in summary_of(root).columns))
 
 
 def fitted_in(*roots: Output) -> list[Operation]:
@@ -405,7 +438,7 @@ def fitted_in(*roots: Output) -> list[Operation]:
 
 
 def may_raise(*roots: Output) -> bool:
-    return any(isinstance(part, Operation) and part.op in RAISING for part in parts(roots))
+    return any(not summary_of(root).operations.isdisjoint(RAISING) for root in roots)
 
 
 def terms_of(tests: Iterable[Scalar]) -> Iterator[Scalar]:

@@ -8,6 +8,7 @@ tells a role no more than the plan does.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from rewriter.logical.deparse import render_expression
@@ -88,11 +89,12 @@ def cause_of_rows(
 def spelled(expr: Expr, query: Query) -> str:
     """Print a part of a statement for its author. It shows no literal, and nothing of the inside of a sealed view."""
     relations = {node.id: node for node in walk(query) if isinstance(node, Scan | Derived)}
+    seen = count()
 
     def edit(node: Node) -> Node | None:
         match node:
-            case Ref(relation, name):
-                return column(relations.get(relation), name)
+            case Ref(relation, name):  # Columns that are computed from columns may double at each step.
+                return column(relations.get(relation), name) if next(seen) < _MOST_CHARACTERS else Token("...")
             case Cast(arg, type_name):
                 return Cast(rebuild(arg, edit), re.sub(r"\(.*\)", "", type_name))
             case Record():

@@ -39,6 +39,7 @@ from rewriter.logical.nodes import (
 from rewriter.logical.trees import (
     above_grouping,
     conjuncts,
+    contains,
     free_relations,
     has_grouping_sets,
     is_aggregation,
@@ -50,6 +51,7 @@ from rewriter.logical.trees import (
     position,
     rebuild,
     refs,
+    size_of,
     substitute,
     walk,
 )
@@ -89,6 +91,7 @@ from rewriter.pushdown.windows import window
 from rewriter.pushdown.windows_below import in_simpler_windows
 
 _MOST_CROSSED, _MOST_COMPARED = 64, 20_000  # Rows on the smaller side of a join with no condition, or no equality.
+_MOST_DEFERRED = 600  # Nodes in a column. One that repeats a deferred column would double at each level.
 _POSITIONAL = (Op.ROW_NUMBER, Op.NTILE, *PICKS)
 
 
@@ -123,7 +126,8 @@ class JoinPushdown:
                 return marks.get(node)
             return node if isinstance(node, Query) else None
 
-        above = for_each_row(replace(select, where=tuple(rest)), marked)
+        above = replace(select, where=tuple(rest))
+        above = for_each_row(above, marked) if contains(Subquery | Quantified, above) else above
         return (replace(above, where=()), *source.filtered(above.where)) if marks else (select, source, rest)
 
     def join_domains(self, top: Group, inputs: dict[int, Input], listed: Mapping[int, Input]) -> None:
@@ -371,7 +375,9 @@ def _deferred(id_: int, output: Expr, source: Input, columns: dict[Expr, Output]
         return node if isinstance(node, Aggregate | WindowCall) else None
 
     expr = rebuild(output, visit)
-    if not (parts and can_move(expr) and is_row_local(expr) and refs(expr) == parts.keys()):
+    if not parts or size_of(expr) > _MOST_DEFERRED:
+        return None
+    if not (can_move(expr) and is_row_local(expr) and refs(expr) == parts.keys()):
         return None
     columns |= parts
     return expr

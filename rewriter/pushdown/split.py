@@ -47,6 +47,7 @@ from rewriter.logical.trees import (
     aggregates,
     builtin_operator,
     conjuncts,
+    contains,
     free_relations,
     group_keys,
     has_grouping_sets,
@@ -252,14 +253,16 @@ class _Splitter:
         select = self._select
         if not self._is_alone or self._joins.conditions or select.distinct == () or has_windows(select):
             return None
-        if any(isinstance(node, Volatile) for node in walk(select)):
+        if contains(Volatile, select):
             return None
         return firsts_of(select, lowering) if select.distinct else top_of(select, lowering, may_spare=True)
 
     def _as_key(self, node: Node) -> Expr | None:
         if self._finished_keys and isinstance(node, Expr) and node in self._finished_keys:
             return self._finished_keys[node]
-        for rows in self.partials:
+        if not (read := {column.relation for column in refs(node)}):
+            return None
+        for rows in (each for each in self.partials if read <= each.source.relations):
             # An expression over a padded row need not be NULL, but a padded key would be.
             computable = self._computes_keys and (not rows.source.nullable or rows.id in self._unpadded)
             computable |= self._narrows(node) and not rows.source.nullable
@@ -365,7 +368,7 @@ class _Splitter:
     def _narrowed(self, rows: PartialRows) -> EngineQuery:
         """Have the engine drop the groups that HAVING or LIMIT is sure to drop. The finish applies both again."""
         select, query = self._select, rows.query
-        if not query.grouped or any(isinstance(node, Volatile) for node in walk(select)):  # Each group makes its call.
+        if not query.grouped or contains(Volatile, select):  # Each group makes its call.
             return query
         values = group_values(select, rows.source)
         nested, columns = nest(f"g{rows.id}", query, [*query.outputs, *values.values()])

@@ -21,9 +21,23 @@ from rewriter.binder.from_clause.using import merged_column
 from rewriter.binder.parse import Statement, relation_name, strings
 from rewriter.binder.scope import Columns, RangeEntry, Scope, find
 from rewriter.binder.verbatim.selects import whole_sample
-from rewriter.logical.nodes import Join, JoinKind, Operator, Projection, Query, Ref, Scan, Verbatim
+from rewriter.logical.nodes import (
+    Derived,
+    Join,
+    JoinKind,
+    Operator,
+    Projection,
+    Query,
+    Ref,
+    Scan,
+    Select,
+    SetOperation,
+    Verbatim,
+)
 from rewriter.logical.trees import free_relations, is_plain, walk
 from rewriter.refusal import Reason, Refusal, unsupported
+
+_MOST_COPIED = 8  # Relations, within a CTE that is itself copied for each reader.
 
 
 def bind_from(context: Context, nodes: Sequence[pg.Node], outer: Scope) -> Source | None:
@@ -99,19 +113,36 @@ def _named(context: Context, node: pg.RangeVar, outer: Scope) -> Source:
 
 
 def _cte(context: Context, cte: pg.CommonTableExpr, where_defined: Scope, holder: Scope) -> Source:
-    """Bind one use of a CTE. A plain one is bound anew, to be merged. Any other may vary by run, so is shared."""
+    """Bind one use of a CTE. A plain one is bound anew, to be merged. Any other may vary by run, so is shared.
+
+    So is one that holds many copies of other CTEs, or each link of a chain that reads the last twice would double it.
+    """
     if id(holder) in context.shared:
         if free_relations((bound := context.shared[id(holder)][1]).query):
             raise unsupported("Using a correlated CTE twice")
     else:
+        relations, copied = context.relations, context.copied
         bound = bind_cte(context, cte, where_defined)
-        selects = (each for each in walk(bound.query) if isinstance(each, Query))
-        is_fenced = any(isinstance(x, Verbatim) or (isinstance(x, Projection) and x.source) for x in walk(bound.query))
-        if is_fenced or not all(is_plain(each) or is_one_row(each) for each in selects):
+        if id(holder) in context.inlined_ctes:
+            context.copied = copied + context.relations - relations
+        elif _is_mergeable(bound.query) and (context.copied - copied <= _MOST_COPIED or free_relations(bound.query)):
+            context.inlined_ctes[id(holder)] = holder
+        else:
             context.shared[id(holder)] = holder, bound
     is_shared = id(holder) in context.shared and not free_relations(bound.query)
     rows = derived(context, bound, shared=is_shared)
     return aliased(with_row(rows), pg.Alias(aliasname=cte.ctename, colnames=cte.aliascolnames))
+
+
+def _is_mergeable(query: Query) -> bool:
+    """Whether all of a CTE only joins, filters and computes, and reads no shared one."""
+    for node in walk(query):
+        match node:
+            case Verbatim() | Projection(source=Derived()) | Derived(shared=True):
+                return False
+            case Select() | SetOperation() if not (is_plain(node) or is_one_row(node)):
+                return False
+    return True
 
 
 def _view(context: Context, view: Table, definition: Statement) -> Source:

@@ -6,7 +6,7 @@ from postgast import pg_query_pb2 as pg
 
 from catalog.types import INTEGER_MAX, TIMES, Kind
 from rewriter.logical.nodes import Construct, Expr, Ref, Select, Syntax
-from rewriter.logical.trees import walk
+from rewriter.logical.trees import nodes_of
 from rewriter.refusal import unsupported
 
 _ONE_SPELLING = (Kind.INTEGER, Kind.BOOLEAN, Kind.UUID, Kind.ENUM, *TIMES)
@@ -20,9 +20,8 @@ class _Unmerged(Expr):
 
 
 def refuse_unmerged(select: Select) -> None:
-    for node in walk(select):
-        if isinstance(node, _Unmerged):
-            raise unsupported(node.construct)
+    for column in nodes_of(_Unmerged, select):
+        raise unsupported(column.construct)
 
 
 def merged_column(join_type: int, left: Expr, right: Expr, are_interchangeable: bool) -> Expr:

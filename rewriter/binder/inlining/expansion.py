@@ -40,6 +40,7 @@ from rewriter.logical.nodes import (
 from rewriter.logical.trees import (
     N,
     aggregates,
+    contains,
     free_relations,
     group_keys,
     has_grouping_sets,
@@ -66,7 +67,7 @@ class Argument:
             expr = expr.arg
         if isinstance(expr, Ref | Parameter | Aggregate | WindowCall):
             return False
-        return any(isinstance(node, Ref | Parameter | Query | Call) for node in walk(expr))
+        return contains(Ref | Parameter | Query | Call, expr)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +123,7 @@ class Expansion:
         values: dict[Parameter, Expr] = {}
         for number, value in enumerate((each.value for each in arguments), 1):
             parameter = Parameter(number)
-            if uses[parameter] != 1 and any(isinstance(node, Query) for node in walk(value)):
+            if uses[parameter] != 1 and contains(Query, value):
                 raise unsupported("Inlining a call that would repeat or drop a subquery")
             # A generic plan may swap a literal only in a filter, and only if no copy of it has been folded away.
             if uses[parameter] != filtering[parameter] or (text_of(value) and uses[parameter] > 1):

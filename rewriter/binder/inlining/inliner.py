@@ -35,7 +35,7 @@ from rewriter.logical.nodes import (
     SetCall,
     WindowCall,
 )
-from rewriter.logical.trees import has_grouping_sets, is_aggregation, rebuild, rebuild_below, walk
+from rewriter.logical.trees import contains, has_grouping_sets, is_aggregation, rebuild, rebuild_below, walk
 from rewriter.refusal import Reason, Refusal, unsupported
 
 _MAX_DEPTH = 8
@@ -198,4 +198,4 @@ class Inliner:
 
 
 def _has_scans(query: Query) -> bool:
-    return any(isinstance(node, Scan) for node in walk(query))
+    return contains(Scan, query)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 
 from rewriter.binder.inlining.coercion import as_result
 from rewriter.binder.inlining.expansion import Argument, Expansion, null_tests
@@ -21,7 +20,7 @@ from rewriter.logical.nodes import (
     Syntax,
 )
 from rewriter.logical.nullability import nullifying
-from rewriter.logical.trees import children, is_constant, is_row_local, substitute, uncast, walk
+from rewriter.logical.trees import children, contains, is_constant, is_row_local, size_of, substitute, uncast, walk
 
 _MOST_NODES = 600  # Functions that call one another and repeat their arguments grow exponentially.
 _CHOICES = (Syntax.CASE, Syntax.CASE_OF, Syntax.COALESCE, Syntax.AND, Syntax.OR, Syntax.IN, Syntax.NOT_IN)
@@ -58,12 +57,12 @@ def inlined_value(
 
     value = expansion.filled(result, arguments)
     if expansion.function.is_strict:
-        if any(isinstance(node, Quantified) for node in walk(output)):
+        if contains(Quantified, output):
             return None  # PostgreSQL's own inlining drops the test for NULL here, though NULL = ANY('{}') is false.
         tests = null_tests(_unless_strict_in(output, expansion, arguments))
         test = Construct(Syntax.AND, tests) if len(tests) > 1 else next(iter(tests), None)
         value = Construct(Syntax.CASE, (test, value, NULL)) if test else value
-    if next(islice(walk(value), _MOST_NODES, None), None):
+    if size_of(value) > _MOST_NODES:
         return None
     kept, evaluated = set(walk(value)), set(_always_evaluated(value))
     for each in arguments:

@@ -109,7 +109,9 @@ class _Check:
                 call = node if isinstance(node, Call) else node.call
                 is_hidden = _users(self.overloads.visible(call.name)) and not _users(self.inference.routines(node))
                 made = replace(rebuild_below(call, edit), schema=call.schema or ("pg_catalog" if is_hidden else None))
-                return rebuild(node, lambda each: made if each is call else None if each is node else edit(each))
+                if isinstance(node, Call):
+                    return made
+                return replace(rebuild_below(replace(node, call=Call("", ())), edit), call=made)
             if isinstance(node, Operator) and (own := self._users_operator(node)):
                 return replace(rebuild_below(node, edit), name=f"OPERATOR({quote_identifier(own.schema)}.{own.name})")
             return None

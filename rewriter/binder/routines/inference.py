@@ -38,7 +38,7 @@ from rewriter.logical.nodes import (
     Variadic,
     WindowCall,
 )
-from rewriter.logical.trees import children, is_constant, walk
+from rewriter.logical.trees import children, is_constant, nodes_of
 
 _TOKENS = {"NULL": UNTYPED, "TRUE": BOOL.oid, "FALSE": BOOL.oid, "CURRENT_DATE": DATE.oid}
 _TOKENS |= {"CURRENT_TIMESTAMP": TIMESTAMPTZ.oid, "LOCALTIMESTAMP": TIMESTAMP.oid}
@@ -69,8 +69,9 @@ class Inference:
         self, overloads: Overloads, root: Node, parameters: Sequence[int | None], type_names: Mapping[str, int] = {}
     ) -> None:
         self._overloads, self._parameters, self._type_names = overloads, parameters, type_names
-        self._relations = {node.id: node for node in walk(root) if isinstance(node, FromItem)}
+        self._relations = {node.id: node for node in nodes_of(FromItem, root)}
         self._known: dict[int, tuple[Node, int | None]] = {}  # By id(), as equal nodes may differ in type.
+        self._are_default: dict[int, tuple[Node, bool]] = {}
 
     def type_of(self, node: Node) -> int | None:
         if id(node) not in self._known:
@@ -99,11 +100,11 @@ class Inference:
         sorted_by = [key.expr for key in node.order_by] if isinstance(node, Aggregate) and node.within_group else []
         given = [self.type_of(each) for each in (*call.args, *sorted_by)]
         names = [each.name for each in call.args if isinstance(each, Named)]
-        return self._overloads.choose(self._overloads.visible(call.name, call.schema), given, names)
+        return self._overloads.choose(call.name, call.schema, given, names)
 
     def operators(self, spelled: str, given: Types) -> list[Candidate]:
         schema, name = split_operator(spelled)
-        return self._overloads.choose(self._overloads.visible(name, schema, is_operator=True), given)
+        return self._overloads.choose(name, schema, given, is_operator=True)
 
     def operands(self, node: Node) -> Iterator[Types]:
         """The operands' types each time that a node looks up the operator which `operator_of` names."""
@@ -121,6 +122,11 @@ class Inference:
 
     def has_default_collation(self, node: Node) -> bool:
         """Whether an expression is sure to have the database's collation, or none."""
+        if id(node) not in self._are_default:
+            self._are_default[id(node)] = node, self._derive_collation(node)
+        return self._are_default[id(node)][1]
+
+    def _derive_collation(self, node: Node) -> bool:
         if not (facts := self._overloads.routines.types.get(self.type_of(node) or 0)):
             return False
         if facts.collation != DEFAULT_COLLATION:

@@ -5,7 +5,7 @@ PostgreSQL may have chosen. It has accepted the statement, so if there is just o
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class Overloads:
         self._named: dict[tuple[str, bool], list[Overload]] = defaultdict(list)
         for each in routines.overloads:
             self._named[each.name, each.is_operator].append(each)
+        self._visible: dict[tuple[str, str | None, bool], list[Overload]] = {}
+        self._chosen: dict[Hashable, list[Candidate]] = {}
         self.sees_builtin_types = list(path[:1]) == ["pg_catalog"]
         spellings = ("pg_catalog.{}", '"pg_catalog"."{}"', *(['"{}"'] * self.sees_builtin_types))
         builtin = {oid: facts.name for oid, facts in routines.types.items() if facts.is_builtin}
@@ -54,16 +56,25 @@ class Overloads:
 
     def visible(self, name: str, schema: str | None = None, *, is_operator: bool = False) -> list[Overload]:
         """Those of a name in a schema or on the path, in the order in which they are found."""
-        path, named = [schema] if schema else self._path, self.anywhere(name, is_operator=is_operator)
-        return sorted((each for each in named if each.schema in path), key=lambda each: path.index(each.schema))
+        if (key := (name, schema, is_operator)) not in self._visible:
+            path, named = [schema] if schema else self._path, self.anywhere(name, is_operator=is_operator)
+            self._visible[key] = [each for searched in dict.fromkeys(path) for each in named if each.schema == searched]
+        return self._visible[key]
 
     def reachable(self, schemas: Iterable[str]) -> list[Overload]:
         """All those on the path, or in one of the schemas that a statement names."""
         searched = {*self._path, *schemas}
         return [each for each in self.routines.overloads if each.schema in searched]
 
-    def choose(self, overloads: Sequence[Overload], given: Types, names: Sequence[str] = ()) -> list[Candidate]:
-        """Which of some visible overloads may be meant for arguments of these types. `names` are of the last ones."""
+    def choose(
+        self, name: str, schema: str | None, given: Types, names: Sequence[str] = (), *, is_operator: bool = False
+    ) -> list[Candidate]:
+        """Which of the visible overloads may be meant for arguments of these types. `names` are of the last ones."""
+        if (key := (name, schema, is_operator, tuple(given), tuple(names))) not in self._chosen:
+            self._chosen[key] = self._among(self.visible(name, schema, is_operator=is_operator), given, names)
+        return self._chosen[key]
+
+    def _among(self, overloads: Sequence[Overload], given: Types, names: Sequence[str]) -> list[Candidate]:
         found = fitting(overloads, len(given), names)
         for exact in self._exact_signatures(given, is_operator=any(each.is_operator for each in overloads)):
             if matches := [each for each in found if each.types == exact]:
