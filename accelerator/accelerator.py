@@ -10,11 +10,12 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import NamedTuple
 
 from accelerator import routing
 from accelerator.execution import Execution, Outliers, Reduced
-from accelerator.interface import Answer, ClientConnection, Cursor, Mode, OpenPortal, PassThrough, Request
-from accelerator.misses import Miss, Misses
+from accelerator.interface import Answer, ClientConnection, Cursor, Miss, Mode, OpenPortal, PassThrough, Request
+from accelerator.misses import Misses
 from accelerator.plan_cache.analysis import Planned
 from accelerator.plan_cache.cache import Parsed, Planner
 from accelerator.plan_cache.speculation import Speculation
@@ -54,6 +55,11 @@ _NOTICEABLE = 0.05
 _REFUSAL_SECONDS = 30
 
 
+class Declined(NamedTuple):
+    pass_through: PassThrough
+    on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
+
+
 def cache_route(plan: Plan) -> str:
     return "cache:" + ",".join(cache.name for cache in plan.caches)
 
@@ -67,7 +73,7 @@ class Accelerator:
         self._planner = Planner(store)
         self._labels = LabelCheck()
 
-    async def answer(self, client: ClientConnection, request: Request) -> Answer | PassThrough:
+    async def answer(self, client: ClientConnection, request: Request) -> Answer | Declined:
         """Answer a select from a cache, or say why not. Raises PgError if the statement has failed for good."""
         parsed, started, injected = None, time.monotonic(), InjectedSession(client)
         try:
@@ -78,7 +84,9 @@ class Accelerator:
             return await self._from_cache(injected, request, parsed)
         except Refusal as refusal:
             if parsed is None:
-                return PassThrough(refusal.reason, partial(self.misses.add_relayed, request.sql, refusal.reason))
+                return Declined(
+                    PassThrough(refusal.reason), partial(self.misses.add_relayed, request.sql, refusal.reason)
+                )
             role, constants, wasted = injected.role or "", parsed.constants(request), time.monotonic() - started
             record = (history := parsed.shape.histories.of(role, self.store.generation)).record(constants)
             is_lasting = refusal.reason in _LASTING and not self._cached_refusal(parsed, request, role)
@@ -95,7 +103,7 @@ class Accelerator:
             self.misses.add(miss, wasted + seconds)
             self.advisor.workload.note(parsed.shape.text, request.sql, seconds, miss.reason, parsed.shape.sighting)
 
-        return PassThrough(miss.reason, on_answered, has_probed=True, deadline=injected.shortened_deadline)
+        return Declined(PassThrough(miss.reason, has_probed=True, deadline=injected.shortened_deadline), on_answered)
 
     async def _attempt(self, injected: InjectedSession, request: Request, parsed: Parsed) -> Attempted:
         async with _abandoned_on_failure(injected):
@@ -322,7 +330,7 @@ def _answer(route: str, request: Request, session: Probe, finish: Finish, shape:
         portal = OpenPortal(wrapping.name, own, original, wrapping.is_held)
     elif request.prepared_as is not None and not wrapping:
         portal = OpenPortal(request.bind.portal, own, original, is_held=False)
-    rows, completion = (b"".join(piece.data for piece in part) for part in (pieces[:-1], pieces[-1:]))
+    completion = pieces[-1].data if pieces else b""
     is_spent = request.runs_at_once and not finish.result.suspended and not request.bind.portal
     leaves_nothing = is_spent and not session.is_repeatable
-    return Answer(route, b"" if wrapping else original, rows, completion, portal, leaves_nothing, session.role, shape)
+    return Answer(route, b"" if wrapping else original, completion, portal, leaves_nothing, session.role, shape)

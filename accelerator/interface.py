@@ -3,7 +3,6 @@
 They run in different processes, so this module loads no parser and no engine, and its values are plain data.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -17,8 +16,10 @@ from pgwire.frontend import NO_VALUES, Bind
 from rewriter.refusal import Reason
 
 MAX_SQL_BYTES = 256 << 10
+LEAST_MISS_SECONDS = 0.005  # A select that was only relayed is not read unless it took this long.
 SELECT_WORDS = (b"select", b"with", b"table", b"values", b"(")
 WRAPPING_WORDS = (b"declare", b"copy")
+BEGINNING_WORDS = (b"begin", b"start")
 
 
 class Mode(StrEnum):
@@ -45,6 +46,12 @@ class Part(NamedTuple):
     sql: bytes
     word: bytes  # Its first.
     offset: int  # The characters before it.
+
+
+class Unwrapped(NamedTuple):
+    select: bytes
+    wrapping: Cursor | CopyOut
+    offset: int  # The characters before the select.
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +84,10 @@ class OpenPortal:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A cache's answer but for its rows, which the relay has kept from the Execute of the client's portal."""
+
     route: str
     description: bytes  # The original's RowDescription, if it has one.
-    rows: bytes
     completion: bytes  # CommandComplete or PortalSuspended, if it was executed.
     portal: OpenPortal | None
     leaves_nothing: bool  # No later statement would notice if its transaction ended.
@@ -92,9 +100,20 @@ class PassThrough:
     """The decision to send the client's own statement to PostgreSQL."""
 
     reason: Reason
-    on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
     has_probed: bool = False  # Then the server has not had a Sync.
     deadline: float | None = None  # On the event loop's clock, if statement_timeout would come too late.
+
+
+@dataclass(slots=True)
+class Miss:
+    """The selects of one shape that went to PostgreSQL for one reason."""
+
+    statement: str
+    reason: Reason
+    detail: str | None = None
+    hint: str | None = None
+    calls: int = 0
+    seconds: float = 0
 
 
 class ClientConnection(Protocol):

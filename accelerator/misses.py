@@ -1,27 +1,14 @@
 """The selects that went to PostgreSQL, by shape and reason, with no literals. They belong to the event loop."""
 
-from dataclasses import dataclass
-
 from accelerator.fingerprint import fingerprint
-from accelerator.interface import MAX_SQL_BYTES
+from accelerator.interface import LEAST_MISS_SECONDS, MAX_SQL_BYTES, Miss
 from advisor.workload import Workload
 from rewriter.refusal import Reason
 
 _MOST_ENTRIES = 500
 _MOST_CHARACTERS = 2_000
-LEAST_SECONDS = 0.005  # A statement that was only relayed is not read unless it took this long.
 _UNCACHED = (Reason.NO_CACHE, Reason.FACT_MISSING, Reason.COLUMN_MISSING, Reason.FILTER_NOT_IMPLIED)
 _NO_MISS = (Reason.MODE_OFF, Reason.OTHER_DATABASE, Reason.NOT_A_SELECT)
-
-
-@dataclass(slots=True)
-class Miss:
-    statement: str
-    reason: Reason
-    detail: str | None = None
-    hint: str | None = None
-    calls: int = 0
-    seconds: float = 0
 
 
 class Misses:
@@ -47,6 +34,6 @@ class Misses:
         entry.seconds += seconds
 
     def add_relayed(self, sql: bytes, reason: Reason, seconds: float) -> None:
-        if seconds >= LEAST_SECONDS and len(sql) <= MAX_SQL_BYTES and (printed := fingerprint(sql)):
+        if seconds >= LEAST_MISS_SECONDS and len(sql) <= MAX_SQL_BYTES and (printed := fingerprint(sql)):
             self.add(Miss(printed.shape, reason), seconds)
             self._workload.note(printed.shape, sql, seconds, reason)

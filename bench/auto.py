@@ -27,7 +27,7 @@ def compare_auto(source: Source, runs: int, seed: int) -> Outcome:
             one.first_learned, one.first_proxy = one.first_proxy, first
 
         caches = show(testbed.proxy, "CACHES")
-        memory, stored = peak_resident_bytes(testbed.process.pid), watch.size()
+        memory, stored = peak_resident_bytes(testbed.process), watch.size()
         total, heaps = disk.postgres_bytes(source.postgres, workload)
         facts = {
             "Literals": literals.describe(draws, seed),

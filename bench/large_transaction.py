@@ -53,7 +53,7 @@ def _peak_megabytes(rows: int) -> int:
                 raise process.failure("the cache did not catch up")
         if answer != expected or "must be built again" in process.log_path.read_text():
             raise process.failure("the cache did not follow the transaction")
-        megabytes = peak_resident_bytes(process.pid) >> 20
+        megabytes = peak_resident_bytes(process) >> 20
         seconds = time.monotonic() - committed
     print(f"{rows:,} changes: peak {megabytes} MB, served {seconds:.0f} s after the commit", flush=True)
     return megabytes

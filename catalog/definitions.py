@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import stat
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import StrEnum
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from catalog.durations import parse_duration
 
 FORMAT = 1
+_LOCK_SECONDS = 2
 
 
 class DataDirectoryError(Exception):
@@ -67,7 +69,7 @@ class _Document(_Header):
 
 
 class DataDirectory:
-    """A directory held by one process. The kernel releases the lock however that process ends."""
+    """A directory held by one process and its forks. The kernel releases the lock however they end."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,7 +80,7 @@ class DataDirectory:
         except OSError as error:
             raise DataDirectoryError(f'cannot use data directory "{path}": {error.strerror}') from error
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._take_lock()
         except BlockingIOError as error:
             holder = os.read(self._lock, 20).decode(errors="replace").strip()
             os.close(self._lock)
@@ -132,6 +134,15 @@ class DataDirectory:
         except OSError as error:
             raise DataDirectoryError(f'cannot use "{file}": {error.strerror}') from error
         return drawn
+
+    def _take_lock(self) -> None:
+        """Wait a little: the children of a proxy that was killed a moment ago may still be giving up their memory."""
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.01)
+        raise BlockingIOError
 
     def _replace(self, target: Path, text: str) -> None:
         """Replace a file atomically and durably: a crash leaves the old file or the new one."""

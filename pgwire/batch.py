@@ -9,6 +9,7 @@ from pgwire.framing import Piece, Reader
 from pgwire.frontend import NO_VALUES, PORTAL, STATEMENT, Bind, Execute, Parse, close, describe
 
 # The name of our statement and portal. The client's unnamed ones must survive, so ours have a name.
+# It is drawn before the supervisor forks, and so is the same in every process.
 OURS = b"pgwide_" + secrets.token_hex(6).encode()
 MAX_REPLY_BYTES = 64 << 20
 CLOSE_STATEMENT, CLOSE_PORTAL = close(STATEMENT, OURS), close(PORTAL, OURS)
@@ -23,6 +24,7 @@ class Reply:
     error: PgError | None = None
     noticed: bool = False
     size: int = 0
+    drops_rows: bool = False  # Only its last piece is wanted.
 
     def add(self, piece: Piece) -> None:
         self.size += len(piece.data)
@@ -32,6 +34,8 @@ class Reply:
             self.noticed = True
         elif self.overflowed:
             self.pieces.clear()
+        elif self.drops_rows:
+            self.pieces = [piece]
         else:
             self.pieces.append(piece)
 
@@ -73,8 +77,8 @@ class Batch:
     def __init__(self) -> None:
         self.requests: list[tuple[bytes, Reply]] = []
 
-    def add(self, message: bytes) -> Reply:
-        self.requests.append((message, Reply()))
+    def add(self, message: bytes, *, drops_rows: bool = False) -> Reply:
+        self.requests.append((message, Reply(drops_rows=drops_rows)))
         return self.requests[-1][1]
 
     def run(self, sql: bytes, types: tuple[int, ...] = (), bind: Bind = NO_VALUES) -> Reply:

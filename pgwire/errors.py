@@ -62,6 +62,11 @@ class PgError(Exception):
         self.sqlstate, self.message, self.severity = sqlstate, message, severity
         self.detail, self.hint, self.position = detail, hint, position
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """It reaches another process as a plain PgError, so that a subclass's module need not be loaded there."""
+        fields = {name: getattr(self, name) for name in ("detail", "hint", "position", "severity")}
+        return PgError, (str(self.sqlstate), self.message), fields
+
     @classmethod
     def decode(cls, body: bytes) -> Self:
         """Decode a message's body, without its context field: that is where PostgreSQL echoes parameters."""

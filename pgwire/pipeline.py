@@ -90,9 +90,7 @@ class Pipeline(Generic[Note]):
         tag = piece.tag
         if tag == b"Z":
             self.lost |= _ENDS[request] != b"Z"
-            self._copies_ended, self.awaits_copy_data = 0, False
-            self.status, self._bound, self.executed, self._may_have_written = piece.body, False, False, False
-            self.transactions += self.status == IDLE
+            self.became_ready(piece.body)
             self.executions += request != b"S"
         elif not isinstance(note, Reply):
             if tag == b"C" and piece.data.startswith((b"DECLARE", b"CLOSE"), 5):
@@ -111,6 +109,12 @@ class Pipeline(Generic[Note]):
                 self._pending.popleft()
             self.skipping = not self._pending
         return note
+
+    def became_ready(self, status: bytes) -> None:
+        """Note a ReadyForQuery. The owner calls this for an exchange that it did not show to `sent` and `received`."""
+        self._copies_ended, self.awaits_copy_data = 0, False
+        self.status, self._bound, self.executed, self._may_have_written = status, False, False, False
+        self.transactions += status == IDLE
 
     def _on_execute_reply(self, piece: Piece) -> None:
         if piece.tag == b"C" and piece.body in _BEGINS:

@@ -11,16 +11,16 @@ import ssl
 from collections.abc import Callable
 from typing import Protocol
 
-from accelerator.accelerator import Accelerator
 from catalog.tables import MAX_NAME_BYTES
 from pgwire.errors import PgError, SqlState, sentence
 from pgwire.framing import ProtocolError
 from pgwire.frontend import CANCEL_REQUEST, Startup
 from proxy.config.settings import Address
+from proxy.processes.worker_link import WorkerLink
 from proxy.relay.relay import Relay
 from proxy.session.fast_path import FastPath
 from proxy.session.session import Session
-from proxy.traffic import Traffic
+from proxy.session.triage import Shapes
 from proxy.transport.certificates import reason_for
 from proxy.transport.channel import Channel
 from proxy.transport.endpoint import Endpoint
@@ -38,8 +38,9 @@ class Host(Protocol):
     """What a connection needs of the server that accepted it."""
 
     logins: Logins
-    accelerator: Accelerator
-    traffic: Traffic
+    database: bytes  # The one that is cached.
+    worker: WorkerLink
+    shapes: Shapes
     is_draining: bool
 
     def admit(self, connection: "Connection") -> None: ...
@@ -126,7 +127,7 @@ class Connection:
             self.close(refusal)
 
     async def _log_in(self, client: Channel, packet: Startup) -> None:
-        parameters, accelerator = packet.parameters, self._proxy.accelerator
+        parameters = packet.parameters
         self.user = parameters.get(b"user", b"")[:MAX_NAME_BYTES].decode(errors="replace")
         self.is_replication = parameters.get(b"replication", b"0").lower() not in (b"0", b"false", b"off", b"no")
         self._proxy.admit(self)
@@ -141,16 +142,14 @@ class Connection:
             ) from None
         self._server = server.endpoint
         database = parameters.get(b"database") or parameters.get(b"user")
-        cached = database == accelerator.store.upstream.database.encode() and not self.is_replication
+        cached = database == self._proxy.database and not self.is_replication
         relay = Relay(self.client, self._server, self._proxy.logins.dialer.cancel)
-        self.session = Session(relay, accelerator, self._proxy.traffic, cached_database=cached)
+        self.session = Session(relay, self._proxy.worker, self._proxy.shapes, self.user, cached_database=cached)
         self.client.peer, self._server.peer = self._server, self.client
         relay.receive(welcome)
         self.cancel_key = relay.cancel_key
         self._proxy.register(self)
-        self._fast_path = FastPath(
-            self.session, accelerator, *map(self._guarded, (self.session.receive, relay.receive))
-        )
+        self._fast_path = FastPath(self.session, *map(self._guarded, (self.session.receive, relay.receive)))
         server.hand_over(self._fast_path.from_server, self.close)
         client.hand_over(self._fast_path.from_client, self.close)
 

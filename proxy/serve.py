@@ -1,106 +1,79 @@
-"""The running proxy: what it opens, in which order, and how it stops."""
+"""`pgwide serve`: what the supervisor opens, which processes it starts, and how it stops them.
 
-import asyncio
-import faulthandler
-import gc
+Each child is a fork, and imports what only it needs. So a relay has no parser and no engine, and no fault in one of
+those can end a session.
+"""
+
 import logging
 import os
 import resource
-import signal
 import socket
-import sys
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
-from accelerator.accelerator import Accelerator
-from advisor.advice import Policy
-from advisor.design.exclusions import Exclusions
 from catalog.definitions import DataDirectory
-from pgwire.errors import PgError
-from proxy.config.declared import in_force
 from proxy.config.settings import Address, Settings, StartupError
-from proxy.engines import open_backend
-from proxy.server import SPARE_CONNECTIONS, Server
-from proxy.status_page import status_page
+from proxy.processes.board import Board
+from proxy.processes.child import RELAY, STATUS_PAGE, WORKER, Parent
+from proxy.processes.supervisor import Supervisor
+from proxy.relay_process import run_relay
+from proxy.server import SPARE_CONNECTIONS, Quota
+from proxy.traffic import Traffic
 from proxy.transport.endpoint import is_loopback
+from proxy.transport.listeners import bound_sockets, reason_of
 from proxy.transport.login import Logins
-from store.caches.registry import Store
-from store.engine.database import Engine
-from store.postgres.connections import Upstream
 
 log = logging.getLogger(__name__)
 
-_STOP_SECONDS = 3
 _OWN_FILES = 200
 
 
-async def serve(settings: Settings) -> None:
+def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises StartupError or DataDirectoryError if it cannot begin."""
-    loop = asyncio.get_running_loop()
-    _tune_interpreter()
     os.umask(0o077)  # The data directory holds users' rows.
     logins, max_connections = Logins(settings), _make_room_for(settings.max_connections)
-    async with AsyncExitStack() as stack:
-        directory = DataDirectory(settings.data_dir)
-        stack.callback(directory.close)
+    board, traffic = Board(settings.relays), [Traffic() for _ in range(settings.relays)]
+    with ExitStack() as stack:
+        directory = stack.enter_context(closing(DataDirectory(settings.data_dir)))
         is_private = directory.make_private()
-        definitions = directory.load()
-
-        upstream = await stack.enter_async_context(opened_upstream(settings))
-        declared = await in_force(settings.caches, definitions, upstream)
-        engine = Engine(directory.path, settings.engine_memory)
-        stack.callback(engine.close)
-        backend = stack.enter_context(closing(open_backend(settings, directory.instance(), engine)))
-        options = settings.replication_options(directory.instance())
-        store = Store(directory, upstream, backend, options)
-        stack.push_async_callback(_stop_other_tasks)
-        stack.push_async_callback(store.close)
-        stack.push_async_callback(_stop_other_tasks)
-        server = Server(logins, Accelerator(store, _policy(settings), settings.verify_sample), max_connections)
-        stack.push_async_callback(server.disconnect_all)
-        try:
-            listener = await loop.create_server(server.accept, *settings.listen, backlog=1024)
-        except OSError as error:
-            reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-            raise StartupError(f"cannot listen on {settings.listen}: {reason}") from error
-        stack.callback(listener.close)
-        await stack.enter_async_context(status_page(settings, server, options))
-        store.start(definitions, declared)
-        server.accelerator.advisor.start()
-
-        stopping, interrupted = asyncio.Event(), asyncio.Event()
-
-        def stop(at_once: bool) -> None:
-            if at_once or stopping.is_set():
-                interrupted.set()
-            stopping.set()
-
-        loop.add_signal_handler(signal.SIGTERM, stop, False)
-        loop.add_signal_handler(signal.SIGINT, stop, True)
-        address = Address(*listener.sockets[0].getsockname()[:2])
-        log.info('listening on %s for database "%s" at %s', address, upstream.database, settings.upstream_address)
-        if untested := upstream.untested:
-            log.warning("%s. %s %s", untested.message, untested.detail, untested.hint)
-        _warn_of_risks(settings, address, max_connections, is_private)
-        await stopping.wait()
-        if not interrupted.is_set():
-            log.info("draining for up to %g seconds", settings.drain_timeout)
-            await server.drain(settings.drain_timeout, interrupted)
+        listeners = _listeners(settings, stack)
+        supervisor = stack.enter_context(Supervisor(board))
+        database = supervisor.start(WORKER, partial(_work, settings, directory, board))
+        if settings.http:
+            supervisor.start(STATUS_PAGE, partial(_show_status, settings, database, board, traffic))
+        for number, sockets in enumerate(listeners):
+            quota = Quota(board, number, max_connections)
+            job = partial(run_relay, logins, database, sockets, quota, traffic[number], board)
+            supervisor.start(RELAY, job, on_end=partial(quota.set_used, 0))
+        if not supervisor.is_stopping:
+            address = Address(*listeners[0][0].getsockname()[:2])
+            supervisor.announce()
+            log.info('listening on %s for database "%s" at %s', address, database, settings.upstream_address)
+            _warn_of_risks(settings, address, max_connections, is_private)
+            supervisor.serve()
+        if not supervisor.is_interrupted:
+            supervisor.drain(settings.drain_timeout)
         log.info("stopping")
 
 
-@asynccontextmanager
-async def opened_upstream(settings: Settings) -> AsyncIterator[Upstream]:
-    with closing(Upstream(settings.upstream_url.for_service)) as upstream:
-        try:
-            await upstream.open()
-        except (PgError, ValueError) as error:
-            raise StartupError(f"cannot use PostgreSQL at {settings.upstream_address}: {error}") from error
-        yield upstream
+async def _work(settings: Settings, directory: DataDirectory, board: Board, parent: Parent) -> None:
+    from proxy.worker.main import run_worker
+
+    await run_worker(settings, directory, board, parent)
 
 
-def _policy(settings: Settings) -> Policy:
-    return Policy(settings.auto, settings.auto_budget, settings.auto_idle, Exclusions(settings.auto_exclude))
+async def _show_status(settings: Settings, database: str, board: Board, traffic: list[Traffic], parent: Parent) -> None:
+    from proxy.status_page.site import run_status_page
+
+    await run_status_page(settings, database, board, traffic, parent)
+
+
+def _listeners(settings: Settings, stack: ExitStack) -> list[list[socket.socket]]:
+    """Each relay's sockets. The supervisor keeps them open, so clients wait for a new relay and are not refused."""
+    try:
+        return bound_sockets(settings.listen, settings.relays, stack)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {settings.listen}: {reason_of(error)}") from error
 
 
 def _make_room_for(connections: int) -> int:
@@ -124,21 +97,3 @@ def _warn_of_risks(settings: Settings, address: Address, max_connections: int, i
         log.warning("the limit on open files leaves room for %d connections: raise ulimit -n", max_connections)
     if not is_private:
         log.warning('other accounts can use data directory "%s": give pgwide one of its own', settings.data_dir)
-
-
-def _tune_interpreter() -> None:
-    faulthandler.enable(file=2)  # A crash in native code would otherwise leave nothing on standard error.
-    sys.setswitchinterval(0.0005)  # How long a thread that decodes changes may keep the clients waiting.
-    gc.freeze()
-    gc.set_threshold(50_000)  # Rows are tuples without cycles. Searching them for some was a quarter of a merge.
-
-
-async def _stop_other_tasks() -> None:
-    """Cancel every other task and wait for it: sessions and builds must let go of the engine before it closes."""
-    cancelled, is_overdue = {task for task in asyncio.all_tasks() if task.cancelling()}, False
-    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-        for task in tasks:
-            if task not in cancelled or is_overdue:  # A library can swallow a cancel that meets a timeout or an error.
-                task.cancel()
-        cancelled = tasks
-        is_overdue = bool((await asyncio.wait(tasks, timeout=_STOP_SECONDS))[1])

@@ -1,11 +1,12 @@
 """How many selects went each way, and how long they took. Counting one is a bisection and two additions."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from itertools import accumulate
 
+from proxy.processes.board import shared_numbers
 from rewriter.refusal import Reason
 
 # The buckets' bounds in seconds, ten to a decade, from 0.1 ms to 800 s.
@@ -26,10 +27,6 @@ class Route(StrEnum):
 class Latencies:
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))  # Up to each bound, and past the last.
     seconds: float = 0
-
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS, seconds)] += 1
-        self.seconds += seconds
 
     @property
     def count(self) -> int:
@@ -54,21 +51,41 @@ def combined(parts: Iterable[Latencies]) -> Latencies:
     return Latencies(counts, sum(each.seconds for each in used))
 
 
+class Tally:
+    """Latencies that one relay counts, in memory that the status page can read. They outlast that relay."""
+
+    __slots__ = ("_numbers",)
+
+    def __init__(self, numbers: "memoryview[float]") -> None:
+        self._numbers = numbers  # The counts, and then the seconds.
+
+    def add(self, seconds: float) -> None:
+        numbers = self._numbers
+        numbers[bisect_left(BOUNDS, seconds)] += 1
+        numbers[-1] += seconds
+
+    def read(self) -> Latencies:
+        *counts, seconds = self._numbers.tolist()
+        return Latencies(list(map(int, counts)), seconds)
+
+
 class Traffic:
-    """The selects since the proxy started, by route. A select counts once it has succeeded."""
+    """One relay's selects since the proxy started, by route. A select counts once it has succeeded."""
 
     def __init__(self) -> None:
-        self.from_cache = Latencies()
-        self.from_postgres = {reason: Latencies() for reason in Reason}
+        size = len(BOUNDS) + 2
+        numbers = shared_numbers(size * (len(Reason) + 1))
+        self.from_cache, *others = (Tally(numbers[at : at + size]) for at in range(0, len(numbers), size))
+        self.from_postgres = dict(zip(Reason, others, strict=True))
 
-    def by_reason(self) -> dict[Reason, Latencies]:
-        return {reason: each for reason, each in self.from_postgres.items() if reason not in _NOT_COUNTED}
 
-    def by_route(self) -> dict[Route, Latencies]:
-        reasons = self.by_reason()
-        uncached = reasons.pop(Reason.NO_CACHE)
-        return {
-            Route.CACHE: combined([self.from_cache]),
-            Route.DECLINED: combined(reasons.values()),
-            Route.UNCACHED: combined([uncached]),
-        }
+def by_reason(relays: Sequence[Traffic]) -> dict[Reason, Latencies]:
+    counted = (reason for reason in Reason if reason not in _NOT_COUNTED)
+    return {reason: combined(each.from_postgres[reason].read() for each in relays) for reason in counted}
+
+
+def by_route(relays: Sequence[Traffic]) -> dict[Route, Latencies]:
+    reasons = by_reason(relays)
+    uncached = reasons.pop(Reason.NO_CACHE)
+    from_cache = combined(each.from_cache.read() for each in relays)
+    return {Route.CACHE: from_cache, Route.DECLINED: combined(reasons.values()), Route.UNCACHED: uncached}

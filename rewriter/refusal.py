@@ -43,6 +43,7 @@ class Reason(StrEnum):
     ENGINE_ERROR = auto()
     ENGINE_BUSY = auto()
     ENGINE_UNREACHABLE = auto()
+    WORKER_DOWN = auto()
     # The cost.
     CHEAP_IN_POSTGRES = auto()
     TOO_MANY_ROWS = auto()

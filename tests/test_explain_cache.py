@@ -135,5 +135,5 @@ def test_laying_out_changes_only_white_space_and_names(dialect):
 
 
 def test_starting_does_not_import_sqlglot():
-    script = "import sys, proxy.serve; print('accelerator.engine_sql' in sys.modules, 'sqlglot' in sys.modules)"
+    script = "import sys, proxy.worker.main; print('accelerator.engine_sql' in sys.modules, 'sqlglot' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True False\n"

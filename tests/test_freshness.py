@@ -137,12 +137,12 @@ def test_a_crash_empties_an_unlogged_table_without_any_transaction(tmp_path):
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux can limit another process's files")
 def test_caches_come_back_after_a_full_disk(db):
     create_sales(db).direct.must("CREATE TABLE big AS SELECT md5(i::text) FROM generate_series(1, 200000) i")
-    limits = resource.prlimit(db.proxy.pid, resource.RLIMIT_FSIZE)
+    limits = resource.prlimit(db.proxy.worker_pid, resource.RLIMIT_FSIZE)
     size = max(file.stat().st_size for file in db.data_dir.rglob("*.duckdb"))
     for extra in (0, 2 << 20, 5 << 20):
-        resource.prlimit(db.proxy.pid, resource.RLIMIT_FSIZE, (size + extra, limits[1]))
+        resource.prlimit(db.proxy.worker_pid, resource.RLIMIT_FSIZE, (size + extra, limits[1]))
         assert db.proxied.simple("CREATE CACHE big FOR TABLE big").sqlstate == "53000"
         db.check(TOTALS, route=None)
-    resource.prlimit(db.proxy.pid, resource.RLIMIT_FSIZE, limits)
+    resource.prlimit(db.proxy.worker_pid, resource.RLIMIT_FSIZE, limits)
     wait_for_route(db.proxied, TOTALS, "cache:c")
     assert list(states(db.proxied)) == ["c"]

@@ -17,7 +17,9 @@ ENDLESS = """SELECT count(DISTINCT a.amount + b.amount + c.amount), max(a.sale_i
 
 def running_threads(db):
     """Of the proxy, as the kernel sees them just now."""
-    states = (path.read_text().rpartition(") ")[2][0] for path in Path(f"/proc/{db.proxy.pid}/task").glob("*/stat"))
+    states = (
+        path.read_text().rpartition(") ")[2][0] for path in Path(f"/proc/{db.proxy.worker_pid}/task").glob("*/stat")
+    )
     return sum(state == "R" for state in states)
 
 

@@ -51,7 +51,7 @@ def test_the_log_as_json(server, tmp_path):
     with Database(server, tmp_path, "--audit-log", "--log-format", "json") as db:
         assert create_sales(db).proxied.extended(READ, ["31337"]).error is None
     entries = list(map(json.loads, db.log().splitlines()))
-    assert entries[0]["message"].startswith("listening on 127.0.0.1:")
+    assert any(entry["message"].startswith("listening on 127.0.0.1:") for entry in entries)
     (read,) = (entry for entry in entries if entry["logger"] == "pgwide.audit")
     assert (read["level"], read["route"], read["user"]) == ("info", "cache:c", "postgres")
     assert "secret" not in db.log()

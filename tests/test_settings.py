@@ -7,6 +7,7 @@ import pytest
 
 from catalog.durations import parse_duration
 from proxy.config.settings import Settings, StartupError, load_settings, misspelled_variables
+from proxy.worker.declared import parse_declarations
 from tests.support.command_line import pgwide
 from tests.support.wire import Client
 
@@ -33,12 +34,15 @@ def test_the_manuals_defaults_are_the_real_ones():
     stated = dict(re.findall(r"^\| `--([\w-]+)` \| `([^`]+)` \|", MANUAL, re.MULTILINE))
     stated = {flag.replace("-", "_"): value for flag, value in stated.items()}
     assert settings_of(**stated) == settings_of()
-    assert {name for name, field in Settings.model_fields.items() if field.default} - {"upstream"} <= stated.keys()
+    assert {name for name, field in Settings.model_fields.items() if field.default} - {
+        "upstream",
+        "relays",
+    } <= stated.keys()
 
 
 def test_the_manuals_file_is_read(tmp_path):
     (config := tmp_path / "pgwide.toml").write_text(re.search("```toml\n(.*?)```", MANUAL, re.DOTALL)[1])
-    assert [cache.name for cache in load_settings(config).caches] == ["sales_wide", "sales_by_day"]
+    assert [cache.name for cache in parse_declarations(load_settings(config).caches)] == ["sales_wide", "sales_by_day"]
 
 
 @pytest.mark.parametrize("text", ["2GB", "1.5 GB", "512mb", "2097152 kB", "1TB", ".5GB", "268435456 bytes"])
@@ -73,7 +77,7 @@ def test_a_share(text, share):
 def test_a_file_from_windows(tmp_path, encoding):
     text = 'caches = """\r\ncreate cache "Café" -- it\'s; mine\r\n  for table t;\r\n"""\r\n'
     (config := tmp_path / "pgwide.toml").write_bytes(text.encode(encoding))
-    assert [cache.name for cache in settings_of(config).caches] == ["Café"]
+    assert [cache.name for cache in parse_declarations(settings_of(config).caches)] == ["Café"]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +102,7 @@ def test_a_file_from_windows(tmp_path, encoding):
 def test_a_mistake_in_the_file(tmp_path, text, complaint):
     (config := tmp_path / "pgwide.toml").write_text(text, encoding="latin-1")
     with pytest.raises(StartupError, match=complaint):
-        settings_of(config)
+        parse_declarations(settings_of(config).caches)
 
 
 def test_a_misspelled_variable_is_noticed(monkeypatch):

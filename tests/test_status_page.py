@@ -14,7 +14,7 @@ import pytest
 from proxy.status_page import figures
 from proxy.status_page.history import Sample
 from proxy.status_page.latency_chart import latency_chart
-from proxy.traffic import Latencies, Route, Traffic
+from proxy.traffic import Route, Traffic, by_route
 from tests.replication.rig import LOGICAL, NEW_SALE, Rig, cache_sales
 from tests.support.database import Database
 from tests.support.http import fetch, scrape
@@ -201,16 +201,16 @@ def test_an_address_that_cannot_be_used_is_refused_in_one_line(rig, tmp_path):
 
 
 def test_quantiles_are_within_a_bucket_of_the_truth():
-    latencies = Latencies()
+    tally = Traffic().from_cache
     for millisecond in range(1, 1_001):
-        latencies.add(millisecond / 1_000)
-    assert [latencies.quantile(each) for each in (0.5, 0.95)] == pytest.approx([0.5, 0.95], rel=0.01)
+        tally.add(millisecond / 1_000)
+    assert list(map(tally.read().quantile, (0.5, 0.95))) == pytest.approx([0.5, 0.95], rel=0.01)
 
 
 def test_the_chart_holds_an_hour_of_any_latencies_and_breaks_at_a_pause():
     traffic, samples = Traffic(), []
     for step in range(722):
-        samples.append(Sample(5.0 * step, traffic.by_route()))
+        samples.append(Sample(5.0 * step, by_route([traffic])))
         if not 300 < step < 400:
             traffic.from_cache.add(1e-6 if step < 300 else 1e6)
     chart = latency_chart(samples)

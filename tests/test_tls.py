@@ -176,7 +176,7 @@ def test_an_idle_connection_is_small(proxy, authority):
     """Also after it has carried a result that fills its buffers."""
 
     def resident_kilobytes():
-        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(proxy.pid)]))
+        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(proxy.children("relay")[0])]))
 
     def used_client():
         client = stack.enter_context(wrap(knock(proxy), authority, ["postgresql"]))

@@ -40,7 +40,11 @@ def test_some_faults_with_the_default_stream_and_slot():
 
 
 def test_some_faults_with_a_publication_and_a_persistent_slot():
-    survive(Stream.PGOUTPUT, "persistent", (faults.killed_proxy, faults.cut_stream))
+    survive(
+        Stream.PGOUTPUT,
+        "persistent",
+        (faults.killed_proxy, faults.killed_worker, faults.paused_worker, faults.cut_stream),
+    )
 
 
 @pytest.fixture

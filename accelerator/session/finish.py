@@ -94,7 +94,7 @@ def without_nested_loops(batch: Batch, settings: Mapping[str, str]) -> Iterator[
 def _queue_trial(batch: Batch, values: Bind) -> Reply:
     """Queue a full run of the finish, as its error cannot be taken back once the client reads rows by itself."""
     batch.add(Bind(OURS, OURS, values.formats, values.values).encode())
-    rows = batch.add(Execute(OURS, MAX_RESULT_ROWS).encode())
+    rows = batch.add(Execute(OURS, MAX_RESULT_ROWS).encode(), drops_rows=True)
     batch.add(CLOSE_PORTAL)
     return rows
 

@@ -1,13 +1,12 @@
 """Wrappers around a select: a DECLARE, a COPY, or a string of several statements."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from postgast import pg_query_pb2 as pg
 
 from accelerator.fingerprint import tokens_of
-from accelerator.interface import SELECT_WORDS, WRAPPING_WORDS, CopyOut, Cursor, Part
+from accelerator.interface import BEGINNING_WORDS, SELECT_WORDS, WRAPPING_WORDS, CopyOut, Cursor, Part, Unwrapped
 from rewriter.binder.parse import parse
 from rewriter.binder.tokens import scan, statements_in
 from rewriter.refusal import Reason, Refusal
@@ -15,19 +14,13 @@ from rewriter.refusal import Reason, Refusal
 MAX_STATEMENTS = 64
 
 _MAX_NAME_BYTES = 63
-_BEGINNING, _ENDING = (b"begin", b"start"), (b"commit", b"end", b"rollback", b"abort")
+_ENDING = (b"commit", b"end", b"rollback", b"abort")
 # These behave alike in the block that PostgreSQL opens for a string and in one that BEGIN opens.
 _ANYWHERE = (*SELECT_WORDS, *WRAPPING_WORDS, b"set", b"reset", b"show", b"fetch", b"move", b"close", b"deallocate")
 _IN_A_BLOCK = (b"savepoint", b"release")
 _SEES_THE_STRING = re.compile(rb"current_query|statement_timestamp", re.IGNORECASE)
 # A string is decoded and lexed once, before any of it runs.
 _CHANGES_LEXING = re.compile(rb"client_encoding|conforming_strings|backslash_quote|\b(names|reset)\b", re.IGNORECASE)
-
-
-class Unwrapped(NamedTuple):
-    select: bytes
-    wrapping: Cursor | CopyOut
-    offset: int  # The characters before the select.
 
 
 class _Token(NamedTuple):
@@ -64,12 +57,12 @@ def split(sql: bytes, *, in_transaction: bool) -> list[Part]:
         return []
     if _CHANGES_LEXING.search(sql) and (b"\\" in sql or not sql.isascii()):
         return []
-    in_block = in_transaction or statements[0][0].word in _BEGINNING
+    in_block = in_transaction or statements[0][0].word in BEGINNING_WORDS
     for tokens in statements:
         words = [token.word for token in tokens]
         if words[0] == b"copy" and not _copied_query_end(words):
             return []
-        controls_block = words[0] in _BEGINNING + _IN_A_BLOCK or (words[0] in _ENDING and tokens is statements[-1])
+        controls_block = words[0] in BEGINNING_WORDS + _IN_A_BLOCK or (words[0] in _ENDING and tokens is statements[-1])
         if not (words[0] in _ANYWHERE or (in_block and controls_block)):
             return []
     try:
@@ -81,10 +74,6 @@ def split(sql: bytes, *, in_transaction: bool) -> list[Part]:
         Part(sql[first.start : last.end], first.word, _characters(sql, first.start))
         for first, last in ((tokens[0], tokens[-1]) for tokens in statements)
     ]
-
-
-def opens_a_block(parts: Sequence[Part]) -> bool:
-    return parts[0].word in _BEGINNING
 
 
 def parameters_replaced(sql: bytes, replacement: bytes) -> bytes:

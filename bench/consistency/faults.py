@@ -16,7 +16,7 @@ from bench.peers import Postgres
 
 Fault = Callable[[Rig], None]
 
-_SOME_COMMITS = 20
+_SOME_COMMITS, _SOME_READS = 20, 10
 _ROOM_FOR_THE_LOG = 32 << 10
 _HEADER_BYTES = 12 << 10  # Of a DuckDB file. Damage beyond them is found only when a block is read.
 _DAMAGE_STRIDE = 4 << 10
@@ -25,6 +25,26 @@ _DAMAGE_STRIDE = 4 << 10
 def killed_proxy(rig: Rig) -> None:
     with rig.proxy_down(killed=True):
         rig.wait_for_commits(_SOME_COMMITS)
+
+
+def killed_worker(rig: Rig) -> None:
+    """No outage is declared, so any error that a client sees fails the run."""
+    _signal_worker(rig, rig.random.choice((signal.SIGKILL, signal.SIGABRT)))
+
+
+def hung_worker(rig: Rig) -> None:
+    """The supervisor must notice, and replace it."""
+    _signal_worker(rig, signal.SIGSTOP)
+
+
+def paused_worker(rig: Rig) -> None:
+    """It wakes to find that the statements that it had have gone on without it."""
+    os.kill(pid := rig.proxy.worker_pid, signal.SIGSTOP)
+    try:
+        rig.wait_for_reads(_SOME_READS)
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def fast_restart(rig: Rig) -> None:
@@ -74,7 +94,7 @@ def dropped_publication(rig: Rig) -> None:
 
 def full_disk(rig: Rig) -> None:
     """The limit is on the size of each file, and the proxy's log is one."""
-    log, pid = rig.proxy.log_path, rig.proxy.pid
+    log, pid = rig.proxy.log_path, rig.proxy.worker_pid
     logged = log.stat().st_size
     usual = resource.prlimit(pid, resource.RLIMIT_FSIZE)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (logged + _ROOM_FOR_THE_LOG, usual[1]))
@@ -97,6 +117,9 @@ def corrupt_files_at_rest(rig: Rig) -> None:
 
 OUTAGES: tuple[Fault, ...] = (
     killed_proxy,
+    killed_worker,
+    hung_worker,
+    paused_worker,
     fast_restart,
     immediate_restart,
     restored_server,
@@ -107,6 +130,12 @@ OUTAGES: tuple[Fault, ...] = (
     corrupt_files_at_rest,
     *([full_disk] if hasattr(resource, "prlimit") else []),  # Only Linux can limit another process's files.
 )
+
+
+def _signal_worker(rig: Rig, number: signal.Signals) -> None:
+    os.kill(pid := rig.proxy.worker_pid, number)
+    rig.wait_for_reads(_SOME_READS)
+    rig.wait_until(lambda: rig.proxy.worker_pid != pid, "another worker")
 
 
 def _back_up(rig: Rig) -> Path:
@@ -138,11 +167,11 @@ def _end_stream(rig: Rig, postgres: Postgres) -> str:
 @contextmanager
 def _frozen_proxy(rig: Rig) -> Iterator[None]:
     """Keep it from taking its slot back."""
-    os.kill(rig.proxy.pid, signal.SIGSTOP)
+    os.killpg(rig.proxy.pid, signal.SIGSTOP)
     try:
         yield
     finally:
-        os.kill(rig.proxy.pid, signal.SIGCONT)
+        os.killpg(rig.proxy.pid, signal.SIGCONT)
 
 
 def _corrupt_files(rig: Rig) -> None:

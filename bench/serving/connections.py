@@ -35,7 +35,7 @@ def measure_connections(testbed: Testbed) -> Outcome:
     for _ in range(_WARM_UP_RUNS):
         testbed.forced.execute(query.sql)
 
-    sizes, served = [settled_bytes(testbed.process.pid)], 0
+    sizes, served = [settled_bytes(testbed.process)], 0
     with ExitStack() as stack:
         for _ in range(2):
             for _ in range(half):
@@ -43,7 +43,7 @@ def measure_connections(testbed: Testbed) -> Outcome:
                 client.execute("SET pgwide.mode = force")
                 rows = client.execute(query.sql).fetchall()
                 served += query.same_answer(expected, rows) and is_cached(last_route(client))
-            sizes.append(settled_bytes(testbed.process.pid))
+            sizes.append(settled_bytes(testbed.process))
     before, halfway, after = sizes
     each, each_later = (after - before) / CONNECTIONS, (after - halfway) / half
 

@@ -87,7 +87,7 @@ async def _load(testbed: Testbed, tiles: list[_Tile], seconds: float, tally: _Ta
             await asyncio.sleep(deadline - seconds * left / count - time.monotonic())
             if not testbed.process.is_running:
                 break
-            samples.append(resident_bytes(testbed.process.pid))
+            samples.append(resident_bytes(testbed.process))
     if not testbed.process.is_running:
         raise testbed.process.failure("the proxy exited")
     return [median(samples[at : at + _SAMPLES_A_PHASE]) for at in range(0, count, _SAMPLES_A_PHASE)]

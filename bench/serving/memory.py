@@ -1,19 +1,21 @@
-"""A process's resident memory. Linux only."""
+"""The resident memory of a proxy, summed over its processes. Linux only."""
 
 import re
 import time
 from pathlib import Path
 
+from proxy.demo.process import ProxyProcess
+
 _SETTLED_BYTES = 256 << 10
 _SETTLED_SECONDS, _MAX_SECONDS = 3, 60
 
 
-def resident_bytes(pid: int) -> int:
-    return _status_bytes(pid, "VmRSS")
+def resident_bytes(proxy: ProxyProcess) -> int:
+    return sum(_status_bytes(pid, "VmRSS") for pid in (proxy.pid, *proxy.children()))
 
 
-def peak_resident_bytes(pid: int) -> int:
-    return _status_bytes(pid, "VmHWM")
+def peak_resident_bytes(proxy: ProxyProcess) -> int:
+    return sum(_status_bytes(pid, "VmHWM") for pid in (proxy.pid, *proxy.children()))
 
 
 def _status_bytes(pid: int, field: str) -> int:
@@ -21,12 +23,12 @@ def _status_bytes(pid: int, field: str) -> int:
     return int(kilobytes) << 10
 
 
-def settled_bytes(pid: int) -> int:
+def settled_bytes(proxy: ProxyProcess) -> int:
     """Allocators give memory back with a delay, which would hide growth that is measured from too early."""
-    latest = resident_bytes(pid)
+    latest = resident_bytes(proxy)
     for _ in range(_MAX_SECONDS // _SETTLED_SECONDS):
         time.sleep(_SETTLED_SECONDS)
-        earlier, latest = latest, resident_bytes(pid)
+        earlier, latest = latest, resident_bytes(proxy)
         if abs(latest - earlier) <= _SETTLED_BYTES:
             break
     return latest

@@ -62,7 +62,7 @@ def main() -> int:
 
 def _run(testbed: Testbed, location: Path, runs: int, seed: int) -> list[str]:
     """In the default mode, which on one machine leaves several queries to PostgreSQL."""
-    memory = peak_resident_bytes(testbed.process.pid)
+    memory = peak_resident_bytes(testbed.process)
     facts = {
         "Built in": f"{sum(testbed.build_seconds.values()):.0f} s",
         "The proxy's peak memory": f"{memory / 1e6:,.0f} MB",
@@ -72,7 +72,7 @@ def _run(testbed: Testbed, location: Path, runs: int, seed: int) -> list[str]:
     draws = [Draws.of(template, seed, rounds=0, runs=runs + 1) for template in testbed.workload.templates]
 
     def compare(setup: str) -> Outcome:
-        facts = {"The proxy's peak memory so far": f"{peak_resident_bytes(testbed.process.pid) / 1e6:,.0f} MB"}
+        facts = {"The proxy's peak memory so far": f"{peak_resident_bytes(testbed.process) / 1e6:,.0f} MB"}
         outcome = judge(testbed, setup, measure(testbed, draws), Goals(), facts)
         print(outcome.markdown, end="\n\n", flush=True)
         return outcome

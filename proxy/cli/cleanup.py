@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 
 from catalog.definitions import DataDirectory
 from proxy.config.settings import Settings
-from proxy.engines import clean_location
-from proxy.serve import opened_upstream
+from proxy.worker.engines import clean_location
+from proxy.worker.main import opened_upstream
 from store.engine.database import delete_files
 from store.materialize.parquet import files_in
 from store.replication.cleanup import clean_up

@@ -12,7 +12,7 @@ from psycopg.conninfo import make_conninfo
 from accelerator.explain import explained_refusal
 from accelerator.interface import SELECT_WORDS
 from catalog.tables import quote_identifier
-from proxy.command_syntax import first_word
+from proxy.commands.verbs import first_word
 from proxy.config.settings import Settings, StartupError
 from proxy.config.upstream_url import written_options
 from rewriter.binder.tokens import scan, statements_in

@@ -1,4 +1,7 @@
-"""The `pgwide` command."""
+"""The `pgwide` command.
+
+Each subcommand imports its own parser or engine: `serve` forks its relays from this process, which must have neither.
+"""
 
 import io
 import logging
@@ -19,17 +22,11 @@ from rich.text import Text
 from catalog.definitions import DataDirectoryError
 from pgwire.errors import PgError
 from proxy import logs
-from proxy.cli import explain_verify, terminal
-from proxy.cli.cleanup import remove_everything
-from proxy.cli.doctor import report
-from proxy.cli.doctor.examination import Examination, examine
 from proxy.cli.doctor.platforms import Platform
 from proxy.config import text_files
 from proxy.config.settings import Settings, StartupError, load_settings, misspelled_variables
 from proxy.demo import tour
-from proxy.serve import opened_upstream
 from proxy.serve import serve as run_server
-from store.caches.verify import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +90,8 @@ def _failing_in_one_line() -> Iterator[None]:
 
 
 def _conclude(document: object, lines: Iterable[Text | str], *, is_well: bool) -> None:
+    from proxy.cli import terminal
+
     if document is None:
         terminal.show(lines)
     else:
@@ -102,6 +101,8 @@ def _conclude(document: object, lines: Iterable[Text | str], *, is_well: bool) -
 
 
 def _own_proxy(config: Path | None, upstream: str | None, listen: str | None) -> str:
+    from proxy.cli import explain_verify
+
     try:
         return explain_verify.as_service_role(load_settings(config, upstream=upstream, listen=listen))
     except StartupError as error:
@@ -169,6 +170,9 @@ def serve(
     ] = None,
     allow_trust: Annotated[bool | None, _switch("Admit remote clients whom PostgreSQL asks for no password.")] = None,
     max_connections: Annotated[str | None, _option("COUNT", "Refuse further clients. Default: 5000.")] = None,
+    relays: Annotated[
+        str | None, _option("COUNT", "Processes that hold sessions. Default: one for every four cores, up to 4.")
+    ] = None,
     login_timeout: Annotated[str | None, _option("TIME", "For a whole login, TLS included. Default: 60s.")] = None,
     drain_timeout: Annotated[str | None, _option("TIME", "For work in progress at SIGTERM. Default: 20s.")] = None,
     verify_sample: Annotated[
@@ -190,7 +194,7 @@ def serve(
         logs.configure(settings)
         for name, nearest in misspelled_variables().items():
             log.warning("%s is not a setting: did you mean %s?", name, nearest)
-        uvloop.run(run_server(settings))
+        run_server(settings)
 
 
 @app.command(epilog="Exits with 3 if it finds a problem. Warnings do not count.")
@@ -212,12 +216,15 @@ def doctor(
 
     It needs no running proxy, and changes nothing.
     """
+    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    from proxy.cli.doctor import report
+    from proxy.cli.doctor.examination import Examination, examine
+    from proxy.worker.main import opened_upstream
 
     async def run(settings: Settings) -> Examination:
         async with opened_upstream(settings) as opened:
             return await examine(opened, settings, table or ())
 
-    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
     with _failing_in_one_line():
         exam = uvloop.run(run(load_settings(config, **flags)))
     exam = replace(exam, platform=platform or exam.platform)
@@ -241,6 +248,8 @@ def explain(
 
     It asks a running proxy. The queries are not run. SET statements among them are.
     """
+    from proxy.cli import explain_verify, terminal
+
     with _failing_in_one_line():
         statements = explain_verify.split(_decoded(os.fsencode(query or ""), "the query"), "query")
         for each in file or ():
@@ -273,6 +282,9 @@ def verify(
 
     It reads each table once, under one snapshot, while writers go on. A cache that differs is taken out of service.
     """
+    from proxy.cli import explain_verify, terminal
+    from store.caches.verify import Outcome
+
     with (
         _failing_in_one_line(),
         explain_verify.connected(proxy or _own_proxy(config, upstream, listen)) as connection,
@@ -298,6 +310,8 @@ def cleanup(
 
     Definitions are kept.
     """
+    from proxy.cli.cleanup import remove_everything
+
     with _failing_in_one_line():
         settings = load_settings(
             config, upstream=upstream, data_dir=data_dir, engine=engine, cache_location=cache_location

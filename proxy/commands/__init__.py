@@ -1,1 +1,1 @@
-"""The cache commands: their effects and their result tables. `proxy.command_syntax` parses them."""
+"""The cache commands as a relay knows them: their first words, and their result tables. The worker runs them."""

@@ -8,7 +8,7 @@ from catalog.types import INT8, TEXT
 from pgwire.backend import Field, command_complete, data_row
 from pgwire.framing import frame
 from pgwire.frontend import BINARY, each_format
-from proxy.command_syntax import Verb
+from proxy.commands.verbs import Verb
 
 Cell = str | int | None
 
@@ -52,7 +52,9 @@ def stand_in(verb: Verb) -> bytes:
 
 class Result:
     def __init__(self, tag: str, rows: Iterable[tuple[Cell, ...]] = ()) -> None:
-        self._tag, self._rows = tag, deque(rows)
+        # A member of an enum would make a relay import the worker's modules.
+        plain = (tuple(str(cell) if isinstance(cell, str) else cell for cell in row) for row in rows)
+        self._tag, self._rows = tag, deque(plain)
 
     def take(self, max_rows: int, formats: tuple[int, ...], codec: str) -> bytes:
         """The reply to one Execute."""

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Field,
     PositiveInt,
     SecretStr,
     ValidationError,
@@ -21,9 +22,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from advisor.design.exclusions import Exclusions
-from catalog.definitions import Definition
 from catalog.durations import parse_duration
-from proxy.config.declared import parse_declarations
 from proxy.config.text_files import decode
 from proxy.config.upstream_url import UpstreamUrl, is_named_by_environment
 from store.replication.options import Options, SlotKind
@@ -116,6 +115,19 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(name.strip() for text in texts for name in re.findall(r'(?:"[^"]*"|[^,])+', str(text)) if name.strip())
 
 
+def _statements(value: object) -> tuple[str, ...]:
+    """One text, or a list of them."""
+    texts = tuple(value if isinstance(value, list | tuple) else [value])
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError('expected statements, as in caches = "CREATE CACHE sales_wide FOR TABLE sales"')
+    return tuple(map(str, texts))
+
+
+def _default_relays() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // 4, 1), 4)
+
+
 def _idle_seconds(text: object) -> float:
     if (seconds := parse_duration(str(text))) < 1:
         raise ValueError(f'expected a time of at least 1s, such as 7d, not "{text}"')
@@ -157,7 +169,7 @@ class Settings(BaseSettings):
     upstream: SecretStr
     listen: Annotated[Address, NoDecode, BeforeValidator(parse_address)] = Address("127.0.0.1", 6543)
     data_dir: _Path = Path("pgwide-data")
-    caches: Annotated[tuple[Definition, ...], NoDecode, BeforeValidator(parse_declarations)] = ()
+    caches: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_statements)] = ()  # The worker parses them.
     auto: bool = False
     auto_budget: Annotated[int, _size(1)] | None = None
     auto_exclude: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_names)] = ()
@@ -176,6 +188,7 @@ class Settings(BaseSettings):
     client_tls: Annotated[ClientTls, _any_case] = ClientTls.AUTO
     allow_trust: bool = False
     max_connections: PositiveInt = 5_000
+    relays: int = Field(default_factory=_default_relays, ge=1, le=64)
     login_timeout: Annotated[float, _seconds(0.1)] = 60
     drain_timeout: Annotated[float, _seconds(0)] = 20
     verify_sample: Annotated[float, BeforeValidator(_share)] = 0

@@ -18,6 +18,7 @@ from proxy.demo.tether import Tether
 # The lookahead keeps a half-written line from yielding half a port number.
 _LISTENING = re.compile(rb"listening on (\S+):(\d+)(?=\D)")
 _STATUS_PAGE = re.compile(r"the status page is at (http://[^/]+/)")
+_STARTED = re.compile(r"started the ([a-z ]+) as process (\d+)")
 _IMPORT_ROOT = Path(__file__).parents[2]
 _TIMEOUT_SECONDS = 60
 
@@ -44,7 +45,8 @@ class ProxyProcess:
     def __init__(self, upstream_url: str, data_dir: str | Path, *extra_args: str) -> None:
         self.host = "127.0.0.1"
         self.port = 0
-        self.pid = 0
+        self.pid = 0  # Of the supervisor, which leads a process group.
+        self._log_offset = 0
         self._upstream_url = upstream_url
         self._arguments = [
             *("serve", "--upstream", upstream_url, "--listen", "127.0.0.1:0", "--data-dir", str(data_dir)),
@@ -73,6 +75,16 @@ class ProxyProcess:
         """The status page's URL. The proxy must have been given `--http`."""
         return str(_STATUS_PAGE.findall(self.log_path.read_text(errors="replace"))[-1])
 
+    @property
+    def worker_pid(self) -> int:
+        """The process id of the latest worker."""
+        return self.children("worker")[-1]
+
+    def children(self, kind: str = "") -> list[int]:
+        """The process ids of the children that this run has started, or of those of one kind, oldest first."""
+        found = _STARTED.findall(self.log_path.read_bytes()[self._log_offset :].decode(errors="replace"))
+        return [int(pid) for own, pid in found if kind in ("", own)]
+
     def url(self, database: str | None = None, user: str | None = None) -> str:
         """A URL through the proxy; by default to the upstream's database, as the upstream's user."""
         upstream = urlsplit(self._upstream_url)
@@ -85,7 +97,7 @@ class ProxyProcess:
         if self.is_running:
             return
         self.kill()  # Tidies up after a proxy that ended by itself.
-        log_offset = self.log_path.stat().st_size
+        self._log_offset = self.log_path.stat().st_size
         # The child must run this copy of the code, installed or not.
         import_path = os.pathsep.join(filter(None, [str(_IMPORT_ROOT), os.environ.get("PYTHONPATH")]))
         process = self.spawn(self._arguments, os.environ | {"PYTHONPATH": import_path, "PYTHONUNBUFFERED": "1"})
@@ -93,7 +105,7 @@ class ProxyProcess:
         tether.hold(process.pid)
         self._running, self.pid = (process, tether), process.pid
         try:
-            self._wait_until_listening(log_offset)
+            self._wait_until_listening()
         except BaseException:
             self.kill()
             raise
@@ -130,9 +142,9 @@ class ProxyProcess:
         last_lines = self.log_path.read_text(errors="replace").splitlines()[-100:]
         return ServerError("\n".join([f"{fact}:", *last_lines]))
 
-    def _wait_until_listening(self, log_offset: int) -> None:
+    def _wait_until_listening(self) -> None:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        while not (address := _LISTENING.search(self.log_path.read_bytes(), log_offset)):
+        while not (address := _LISTENING.search(self.log_path.read_bytes(), self._log_offset)):
             if not self.is_running:
                 raise self.failure("the proxy exited before it listened")
             if time.monotonic() > deadline:

@@ -7,16 +7,16 @@ a Watcher sees it on its way. Only the session's one task waits, in `drain`, so 
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 
 from pgwire.backend import IDLE, ready_for_query
 from pgwire.batch import OURS, Batch, Reply
 from pgwire.encodings import codec_of
-from pgwire.errors import PgError, SqlState
+from pgwire.errors import PgError
 from pgwire.framing import CONTINUED, Piece, Splitter, frame
 from pgwire.frontend import FLUSH, PORTAL, STATEMENT, SYNC, Execute, close
 from pgwire.pipeline import Pipeline
+from proxy.cancellation import Cancellation
 from proxy.transport.endpoint import Endpoint
 
 # Sees each reply to one of the client's requests on its way, and may return other bytes to send instead.
@@ -50,8 +50,9 @@ class Timing:
             self._on_answered(self._started - started)
 
 
-class Relay:
+class Relay(Cancellation):
     def __init__(self, client: Endpoint, server: Endpoint, send_cancel: Callable[[bytes], Awaitable[None]]) -> None:
+        super().__init__()
         self.client, self.server, self._send_cancel = client, server, send_cancel
         self.pipeline: Pipeline[Reply | Watcher] = Pipeline()
         self.settings: dict[bytes, bytes] = {}  # The settings as the server reports them.
@@ -63,8 +64,8 @@ class Relay:
         self._outbox: list[bytes] = []
         self._sink: Reply | Watcher | None = None
         self._drained: asyncio.Future[None] | None = None
-        self._cancelled = self._has_ended = self._is_overdue = False
-        self._cancellable: asyncio.Task[object] | None = None
+        self._has_ended = self._is_overdue = False
+        self.on_cancel: Callable[[], None] | None = None  # While the worker has the statement.
 
     @property
     def in_transaction(self) -> bool:
@@ -192,30 +193,12 @@ class Relay:
     async def begin_statement(self) -> None:
         """Wait for this statement's turn. A cancel request until then was for an earlier one."""
         await self.drain()
-        self._cancelled = False
+        self.is_cancelled = False
 
     def cancel(self) -> None:
-        if self._cancellable and not self._cancelled:
-            self._cancellable.cancel()
-        self._cancelled = True
-
-    def raise_if_cancelled(self) -> None:
-        if self._cancelled:
-            raise PgError(SqlState.QUERY_CANCELED, "canceling statement due to user request")
-
-    @asynccontextmanager
-    async def cancellable(self) -> AsyncIterator[None]:
-        self._raise_if_ended()
-        self.raise_if_cancelled()
-        task = self._cancellable = asyncio.current_task()
-        try:
-            yield
-        except asyncio.CancelledError:
-            if self._cancelled and task and task.uncancel() == 0:
-                self.raise_if_cancelled()
-            raise
-        finally:
-            self._cancellable = None
+        if self.on_cancel:
+            self.on_cancel()
+        super().cancel()
 
     def _session_message(self, piece: Piece) -> bytes:
         """Note a message that belongs to the session, and return what the client is to be sent now."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from accelerator.interface import postgres_route
 from pgwire.frontend import Parse
-from proxy.command_syntax import Command
+from proxy.commands.verbs import Command
 from rewriter.refusal import Reason
 
 _MAX_STATEMENTS = 2_000
@@ -29,15 +29,15 @@ class Statements:
     """Prepared statements by name. A forgotten select is only relayed; a command is kept, as its stand-in is inert."""
 
     def __init__(self) -> None:
-        self._by_name: dict[bytes, Prepared] = {}
+        self.by_name: dict[bytes, Prepared] = {}
 
     def get(self, name: bytes) -> Prepared | None:
-        return self._by_name.get(name)
+        return self.by_name.get(name)
 
     def remember(self, prepared: Prepared) -> None:
-        self._by_name[prepared.parse.name] = prepared
-        if len(self._by_name) > _MAX_STATEMENTS:  # DEALLOCATE goes unseen.
-            self.forget(next((name for name, each in self._by_name.items() if not each.command), b""))
+        self.by_name[prepared.parse.name] = prepared
+        if len(self.by_name) > _MAX_STATEMENTS:  # DEALLOCATE goes unseen.
+            self.forget(next((name for name, each in self.by_name.items() if not each.command), b""))
 
     def forget(self, name: bytes) -> None:
-        self._by_name.pop(name, None)
+        self.by_name.pop(name, None)

@@ -1,57 +1,84 @@
-"""Giving a select to the accelerator, and its outcome to the client in the protocol that it used."""
+"""Offering a select to the worker, and giving its outcome to the client in the protocol that it used."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
-from accelerator.accelerator import Accelerator
-from accelerator.interface import WRAPPING_WORDS, Answer, Cursor, PassThrough, Request, postgres_route
-from accelerator.session.wrappers import unwrap
+from accelerator.interface import (
+    WRAPPING_WORDS,
+    Answer,
+    Cursor,
+    Mode,
+    PassThrough,
+    Request,
+    Unwrapped,
+    postgres_route,
+    read_mode,
+)
 from pgwire.backend import FAILED, IN_TRANSACTION
 from pgwire.batch import Batch, Reply
 from pgwire.errors import PgError
 from pgwire.framing import Piece, frame
 from pgwire.frontend import SYNC, Bind, Execute
-from proxy.command_syntax import first_word
+from proxy.commands.verbs import first_word
 from proxy.logs import audit
+from proxy.processes.link import Unanswered
+from proxy.processes.messages import Unwrap
 from proxy.relay.implicit_block import ImplicitBlock
 from proxy.relay.portals import Portals
 from proxy.relay.relay import Relay, Timing
 from proxy.relay.statements import Prepared, Routes
-from proxy.traffic import Traffic
+from proxy.session.consulting import FORCED_PATIENCE_SECONDS, PATIENCE_SECONDS, Consultant
+from proxy.session.own_settings import read_setting
+from proxy.session.triage import Triage
 from rewriter.refusal import Reason
 
-Outcome = Answer | PassThrough | PgError  # An error has already been sent.
+
+class Served(NamedTuple):
+    answer: Answer
+    rows: bytes
+
+
+class Passed(NamedTuple):
+    """The client's own statement is to be sent."""
+
+    reason: Reason
+    on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
+    has_probed: bool = False  # Then the server has not had a Sync.
+    deadline: float | None = None
+
+
+Outcome = Served | Passed | PgError  # An error has already been sent.
 
 _BIND_COMPLETE, _NO_DATA = frame(b"2"), frame(b"n")
 
 
 class Answering:
-    def __init__(self, relay: Relay, accelerator: Accelerator, traffic: Traffic, routes: Routes) -> None:
-        self._relay, self._accelerator, self._traffic, self._routes = relay, accelerator, traffic, routes
+    def __init__(self, relay: Relay, consultant: Consultant, triage: Triage, routes: Routes) -> None:
+        self._relay, self._consultant, self._triage, self._routes = relay, consultant, triage, routes
         self.portals = Portals(relay)
         self.block = ImplicitBlock(relay)
 
     async def query(self, query: Piece) -> None:
         """Answer or relay a simple query of one statement, whose turn has come."""
         relay, outcome = self._relay, await self.statement(query.body[:-1])
-        if isinstance(outcome, PassThrough):
+        if isinstance(outcome, Passed):
             relay.forward(query.data, Timing(outcome.on_answered))
             await relay.finish_by(outcome.deadline)
         elif isinstance(outcome, PgError):
             relay.end_query()
-        elif outcome.portal and not relay.in_transaction and not await self._sync():
+        elif outcome.answer.portal and not relay.in_transaction and not await self._sync():
             self._routes.last = postgres_route(Reason.ERROR)
             relay.forward(query.data)
         else:
-            relay.end_query(outcome.description + outcome.rows + outcome.completion)
+            relay.end_query(outcome.answer.description + outcome.rows + outcome.answer.completion)
 
     async def statement(self, sql: bytes, offset: int = 0) -> Outcome:
-        """Offer one statement to the accelerator. After a pass-through, the server is ready for a simple query."""
+        """Offer one statement to the worker. After a pass-through, the server is ready for a simple query."""
         outcome = await self._accelerate(Request(sql, offset=offset), self.obstacle())
-        if isinstance(outcome, PassThrough) and outcome.has_probed:  # PostgreSQL 18 takes none within a pipeline.
+        if isinstance(outcome, Passed) and outcome.has_probed:  # PostgreSQL 18 takes none within a pipeline.
             self._relay.forward(SYNC, Reply())
         return outcome
 
@@ -73,15 +100,21 @@ class Answering:
             return
         request = Request(parse.sql, bind, parse.types, parse.name, max_rows)
         outcome = await self._accelerate(request, self.obstacle(prepared))
-        if isinstance(outcome, PassThrough):
+        if isinstance(outcome, Passed):
             self._routes.bound = self._routes.last
             for piece in pieces:
                 relay.forward(piece.data, Timing(outcome.on_answered) if piece is execute else None)
             await relay.finish_by(outcome.deadline)
-        elif isinstance(outcome, Answer):
-            description = (outcome.description or _NO_DATA) * any(piece.tag == b"D" for piece in pieces)
-            relay.client.write(_BIND_COMPLETE + description + outcome.rows + outcome.completion)
-            relay.pipeline.executed |= not outcome.leaves_nothing
+        elif isinstance(outcome, Served):
+            answer, rows = outcome
+            description = (answer.description or _NO_DATA) * any(piece.tag == b"D" for piece in pieces)
+            relay.client.write(_BIND_COMPLETE + description + rows + answer.completion)
+            relay.pipeline.executed |= not answer.leaves_nothing
+
+    async def ask(self, request: object, *, is_needed: bool = False) -> Any:
+        """Ask the worker about a text. Raises Unanswered."""
+        is_patient = is_needed or self._triage.mode in (Mode.FORCE, None)
+        return await self._consultant.worker.ask(request, FORCED_PATIENCE_SECONDS if is_patient else PATIENCE_SECONDS)
 
     def obstacle(self, prepared: Prepared | None = None) -> Reason | None:
         relay, pipeline = self._relay, self._relay.pipeline
@@ -121,38 +154,80 @@ class Answering:
 
     async def _accelerate(self, request: Request, obstacle: Reason | None) -> Outcome:
         sql, started = request.sql, time.monotonic()
-        if first_word(sql) in WRAPPING_WORDS and not obstacle:
-            request, obstacle = await self._unwrapped(request)
-        if obstacle:
-            outcome: Answer | PassThrough = PassThrough(
-                obstacle, partial(self._accelerator.misses.add_relayed, sql, obstacle)
-            )
-        else:
-            try:
-                outcome = await self._accelerator.answer(self._relay, request)
-            except PgError as error:
-                error.position = error.position and error.position + request.offset
-                await self._fail(error)
-                return error
-        if isinstance(outcome, PassThrough):
+        try:
+            if first_word(sql) in WRAPPING_WORDS and not obstacle:
+                request, obstacle = await self._unwrapped(request)
+            outcome = self._unoffered(sql, obstacle, started) if obstacle else await self._offer(sql, request, started)
+        except Unanswered:
+            outcome = self._unoffered(sql, Reason.WORKER_DOWN, started)._replace(has_probed=True)
+        except PgError as error:
+            error.position = error.position and error.position + request.offset
+            await self._fail(error)
+            return error
+        if isinstance(outcome, Passed):
             self._routes.last = postgres_route(outcome.reason)
             self.portals.forget_replaced(sql)
-            return replace(outcome, on_answered=partial(self._count_passed, outcome, time.monotonic() - started))
-        self._traffic.from_cache.add(time.monotonic() - started)
-        self._routes.last = outcome.route
-        if outcome.portal:
-            self.portals.add(outcome.portal, outcome.route)
-        audit(self._relay, outcome, request)
+            return outcome
+        self._triage.shapes.traffic.from_cache.add(time.monotonic() - started)
+        self._routes.last = outcome.answer.route
+        if portal := outcome.answer.portal:
+            self.portals.add(portal, outcome.answer.route)
+        audit(self._relay, outcome.answer, request)
         return outcome
 
-    def _count_passed(self, outcome: PassThrough, wasted: float, seconds: float) -> None:
-        self._traffic.from_postgres[outcome.reason].add(wasted + seconds)
-        outcome.on_answered(seconds)
+    async def _offer(self, sql: bytes, request: Request, started: float) -> Served | Passed:
+        """Offer a statement to the worker, unless it has a lane once the session's mode is known."""
+        triage, key = self._triage, self._triage.key(sql)
+        if triage.mode is None and key in triage.shapes.lanes:
+            await self._read_mode()
+            if lane := triage.lane(sql, False):
+                return Passed(lane.reason, partial(triage.timed, lane, sql), has_probed=True)
+        outcome, rows = await self._consult(request)
+        if isinstance(outcome, Answer):
+            triage.shapes.note_served(key)
+            return Served(outcome, rows)
+        self._relay.raise_if_cancelled()  # The request may have come too late for the worker.
+        if outcome.reason is Reason.MODE_OFF:
+            triage.learn(Mode.OFF)
+        on_answered = partial(self._count_passed, key, outcome.reason, time.monotonic() - started)
+        return Passed(outcome.reason, on_answered, outcome.has_probed, outcome.deadline)
+
+    async def _consult(self, request: Request) -> tuple[Answer | PassThrough, bytes]:
+        """Consult the worker. One that stalls is waited for longer if the session forces the use of caches."""
+        mode = self._triage.mode
+        if mode is not Mode.FORCE:
+            try:
+                return await self._consultant.consult(request, PATIENCE_SECONDS)
+            except Unanswered:
+                if mode or await self._read_mode() is not Mode.FORCE:
+                    raise
+        return await self._consultant.consult(request, FORCED_PATIENCE_SECONDS)
+
+    async def _read_mode(self) -> Mode:
+        mode, complaint = read_mode(await read_setting(self._relay, b"pgwide.mode", may_take_snapshot=True))
+        if not complaint:  # The worker passes that on.
+            self._triage.learn(mode)
+        return mode
+
+    def _count_passed(self, key: int, reason: Reason, wasted: float, seconds: float) -> None:
+        self._triage.shapes.traffic.from_postgres[reason].add(wasted + seconds)
+        self._triage.shapes.note_passed(key, reason, wasted, seconds)
+        self._consultant.report_time(seconds)
+
+    def _unoffered(self, sql: bytes, reason: Reason, started: float) -> Passed:
+        shapes, wasted = self._triage.shapes, time.monotonic() - started
+
+        def on_answered(seconds: float) -> None:
+            shapes.traffic.from_postgres[reason].add(wasted + seconds)
+            shapes.report(sql, reason, seconds)
+
+        return Passed(reason, on_answered)
 
     async def _unwrapped(self, request: Request) -> tuple[Request, Reason | None]:
         if request.max_rows is None:
             return request, Reason.PIPELINE
-        if not (found := await asyncio.to_thread(unwrap, request.sql)):
+        found: Unwrapped | None = await self.ask(Unwrap(request.sql))
+        if not found:
             return request, Reason.NOT_A_SELECT
         wrapping = found.wrapping
         if isinstance(wrapping, Cursor):

@@ -1,64 +1,73 @@
-"""The fast path for most of an application's traffic: a select that names no cached table, and its whole reply.
+"""The fast path, for most of an application's traffic: one statement that goes straight to PostgreSQL, and its reply.
 
-Such an exchange leaves a quiet session as it found it, so neither side is cut into messages or shown to the session.
-At anything else, the session is told of the query in flight, and takes over. The only state is that query and the
-transaction's status, and only the two sockets' callbacks and `shut` change it.
+That is a simple query, or the Bind, Execute and Sync of the unnamed portal, perhaps after an unnamed Parse, all in one
+read. Such an exchange leaves a quiet session as it found it but for its transaction's status, so neither side is cut
+into messages or shown to the session. At anything else, the session is told what is in flight, and takes over.
+Only the two sockets' callbacks and `shut` change the state.
 """
 
 import struct
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
-from accelerator.accelerator import Accelerator
-from accelerator.misses import LEAST_SECONDS
+from pgwire.frontend import PORTAL, SYNC, Execute, describe
+from proxy.relay.relay import Timing
 from proxy.session.session import Session
+from proxy.session.triage import Lane
 
 _HEADER = struct.Struct("!Bi").unpack_from
-_QUERY, _READY, _RESULT = ord("Q"), ord("Z"), frozenset(b"TDC")
+_QUERY, _PARSE, _BIND, _READY = b"QPBZ"
+_PLAIN_REPLIES = frozenset(b"12TnDCI")
+# What may follow the Bind, with the tags of all those messages.
+_ENDINGS = {Execute().encode() + SYNC: b"BES", describe(PORTAL, b"") + Execute().encode() + SYNC: b"BDES"}
+_LEAST_BYTES = 7  # A header and two names.
 
 
 class FastPath:
     def __init__(
-        self,
-        session: Session,
-        accelerator: Accelerator,
-        to_session: Callable[[bytes], None],
-        to_relay: Callable[[bytes], None],
+        self, session: Session, to_session: Callable[[bytes], None], to_relay: Callable[[bytes], None]
     ) -> None:
-        self._session, self._store, self._count = session, accelerator.store, session.plain_selects.add
+        self._session, self._pipeline, self._routes = session, session.relay.pipeline, session.routes
+        self._statements = session.statements.by_name
+        self._lane_of, self._timed = session.triage.quick_lane, session.triage.timed
         self._to_session, self._to_relay = to_session, to_relay
         self._write_to_client, self._write_to_server = session.relay.client.write, session.relay.server.write
         self._is_shut = False
         self._status = 0  # The transaction's status, while the session is known to be quiet.
-        self._query = b""  # The query in flight, unknown to the session.
-        self._started = 0.0
+        self._in_flight: tuple[Lane, bytes, bytes, float] | None = None  # With its text, its tags and its start.
 
     def from_client(self, chunk: bytes) -> None:
-        lowered = chunk.lower()
-        if (
-            lowered[5:12] == b"select "
-            and _HEADER(chunk) == (_QUERY, len(chunk) - 1)
-            and not (self._query or b"pgwide" in lowered or self._store.mentions.search(lowered))
-            and (self._status or self._enter())
-        ):
-            self._query, self._started = chunk, monotonic()
-            self._write_to_server(chunk)
-        else:
-            self._leave()
-            self._to_session(chunk)
+        if not self._in_flight and len(chunk) >= _LEAST_BYTES and (self._status or self._enter()):
+            tag, length = _HEADER(chunk)
+            if tag == _QUERY:
+                sql, tags = chunk[5:-1], b"Q" if length == len(chunk) - 1 else None
+            else:
+                sql, tags = self._extended(chunk, tag, length + 1)
+            if tags and (lane := self._lane_of(sql, tag == _QUERY)):
+                self._write_to_server(chunk)
+                self._in_flight, self._routes.last = (lane, sql, tags, monotonic()), lane.route
+                if tag != _BIND:
+                    self._statements.pop(b"", None)
+                return
+        self._leave()
+        self._to_session(chunk)
 
     def from_server(self, chunk: bytes) -> None:
-        if query := self._query:
+        if in_flight := self._in_flight:
             at, last = 0, len(chunk) - 6
-            while at < last and (header := _HEADER(chunk, at))[0] in _RESULT and header[1] > 0:
-                at += 1 + header[1]
-            if at == last and chunk[at] == _READY and chunk[-1] == self._status:
-                self._query = b""
+            while at < last:
+                tag, length = _HEADER(chunk, at)
+                if tag not in _PLAIN_REPLIES or length < 4:
+                    break
+                at += 1 + length
+            if at == last and chunk[at] == _READY:
                 self._write_to_client(chunk)
-                if (seconds := monotonic() - self._started) < LEAST_SECONDS:
-                    self._count(seconds)
-                else:
-                    self._session.count_plain_select(query[5:-1], seconds)
+                self._in_flight = None
+                if chunk[-1] != self._status:
+                    self._status = chunk[-1]
+                    self._pipeline.became_ready(chunk[-1:])
+                self._timed(in_flight[0], in_flight[1], monotonic() - in_flight[3])
                 return
         self._leave()
         self._to_relay(chunk)
@@ -68,14 +77,29 @@ class FastPath:
         self._is_shut = True
         self._leave()
 
+    def _extended(self, chunk: bytes, tag: int, end: int) -> tuple[bytes, bytes | None]:
+        """The text and the tags of a whole exchange whose first message ends at `end`. No tags if it is not one."""
+        if chunk[5] or not _LEAST_BYTES <= end <= len(chunk) - _LEAST_BYTES or b"pgwide" in chunk:
+            return b"", None
+        string = chunk[6 : chunk.find(0, 6)]
+        if tag == _BIND:
+            prepared = self._statements.get(string)
+            return prepared.parse.sql if prepared else b"", _ENDINGS.get(chunk[end:])
+        next_tag, length = _HEADER(chunk, end)
+        if tag != _PARSE or next_tag != _BIND or length < _LEAST_BYTES or chunk[end + 5] or chunk[end + 6]:
+            return b"", None
+        tags = _ENDINGS.get(chunk[end + 1 + length :])
+        return string, tags and b"P" + tags
+
     def _enter(self) -> bool:
         if not self._is_shut and self._session.is_quiet:
-            self._session.note_plain_select()
-            self._status = self._session.relay.pipeline.status[0]
+            self._status = self._pipeline.status[0]
         return bool(self._status)
 
     def _leave(self) -> None:
         self._status = 0
-        if query := self._query:
-            self._query = b""
-            self._session.await_plain_select(query[5:-1], self._started)
+        if in_flight := self._in_flight:
+            lane, sql, tags, started = in_flight
+            self._in_flight, timing = None, Timing(partial(self._timed, lane, sql), started)
+            for at in range(len(tags)):
+                self._pipeline.sent(tag := tags[at : at + 1], timing if tag in b"QE" else None)

@@ -1,27 +1,32 @@
 """A simple query of several statements, run one by one so that a cache can answer those that are selects."""
 
-import asyncio
 import re
+from contextlib import suppress
 from functools import partial
 
-from accelerator.interface import MAX_SQL_BYTES, SELECT_WORDS, WRAPPING_WORDS, Answer, Part, PassThrough, postgres_route
-from accelerator.session.wrappers import opens_a_block, split
+from accelerator.interface import (
+    BEGINNING_WORDS,
+    MAX_SQL_BYTES,
+    SELECT_WORDS,
+    WRAPPING_WORDS,
+    Part,
+    postgres_route,
+)
 from pgwire.batch import Reply
 from pgwire.errors import PgError, with_position_moved
 from pgwire.framing import Piece, frame
 from pgwire.frontend import SYNC
-from proxy.commands.console import Console
+from proxy.commands.verbs import lone_command
+from proxy.processes.link import Unanswered
+from proxy.processes.messages import Split
 from proxy.relay.relay import Relay, Timing, Watcher
 from proxy.relay.statements import Routes
-from proxy.session.answering import Answering
+from proxy.session.answering import Answering, Passed, Served
+from proxy.session.console import Console
+from proxy.session.triage import Triage
 from rewriter.refusal import Reason
-from store.caches.registry import Store
 
 _LATER_SHOW = re.compile(rb";\s*show\s+pgwide", re.IGNORECASE)
-
-
-def may_hold_a_later_select(sql: bytes) -> bool:
-    return b";" in sql and b"select" in sql.partition(b";")[2].lower()
 
 
 def may_show_a_setting_later(sql: bytes) -> bool:
@@ -29,10 +34,8 @@ def may_show_a_setting_later(sql: bytes) -> bool:
 
 
 class QueryString:
-    def __init__(
-        self, relay: Relay, store: Store | None, answering: Answering, console: Console, routes: Routes
-    ) -> None:
-        self._relay, self._store, self._answering, self._console = relay, store, answering, console
+    def __init__(self, relay: Relay, triage: Triage, answering: Answering, console: Console, routes: Routes) -> None:
+        self._relay, self._triage, self._answering, self._console = relay, triage, answering, console
         self._routes = routes
         self._completion = b""  # Held back: the last statement's is not sent unless the commit succeeds.
         self._failed = False
@@ -41,13 +44,16 @@ class QueryString:
         """The statements to run one by one. Empty if the text is one statement, or must be relayed whole."""
         if b";" not in sql.rstrip(b"; \t\r\n") or len(sql) > MAX_SQL_BYTES or self._answering.obstacle():
             return []
-        parts = await asyncio.to_thread(split, sql, in_transaction=self._relay.in_transaction)
-        return parts if any(self._may_be_cached(each) or self._console.commands_in(each.sql) for each in parts) else []
+        with suppress(Unanswered):
+            is_needed = may_show_a_setting_later(sql)  # PostgreSQL does not know pgwide.last_route.
+            parts: list[Part] = await self._answering.ask(Split(sql, self._relay.in_transaction), is_needed=is_needed)
+            return parts if any(self._may_be_cached(each) or lone_command(each.sql) for each in parts) else []
+        return []
 
     async def run(self, parts: list[Part]) -> None:
         relay, block = self._relay, self._answering.block
         try:
-            if not (relay.in_transaction or opens_a_block(parts)):
+            if not (relay.in_transaction or parts[0].word in BEGINNING_WORDS):
                 await block.open()
             for part in parts:
                 if not self._failed:
@@ -65,26 +71,27 @@ class QueryString:
         relay.end_query()
 
     def _may_be_cached(self, part: Part) -> bool:
-        return bool(part.word in SELECT_WORDS + WRAPPING_WORDS and self._store and self._store.mentioned_in(part.sql))
+        return part.word in SELECT_WORDS + WRAPPING_WORDS and self._triage.may_be_cached(part.sql)
 
     async def _run(self, part: Part) -> None:
         """Run one statement.
 
         Only one that reads changes the route: drivers wrap theirs in BEGIN, SAVEPOINT and such.
         """
-        if commands := self._console.commands_in(part.sql):
-            self._failed = not await self._console.answer(commands[0])
+        if command := lone_command(part.sql):
+            self._failed = not await self._console.answer(command)
         elif not self._may_be_cached(part):
+            self._triage.watch(part.sql)
             fetched = self._answering.portals.fetched_by(part.sql)
             if fetched or part.word in SELECT_WORDS:
                 self._routes.last = fetched[0] if fetched else postgres_route(Reason.NO_CACHE)
             self._relay_part(part, fetched and fetched[1])
-        elif isinstance(outcome := await self._answering.statement(part.sql, part.offset), PassThrough):
+        elif isinstance(outcome := await self._answering.statement(part.sql, part.offset), Passed):
             self._relay_part(part, Timing(outcome.on_answered))
             await self._relay.finish_by(outcome.deadline)
-        elif isinstance(outcome, Answer):
-            self._relay.client.write(outcome.description + outcome.rows)
-            self._completion = outcome.completion
+        elif isinstance(outcome, Served):
+            self._relay.client.write(outcome.answer.description + outcome.rows)
+            self._completion = outcome.answer.completion
         else:
             self._failed = True
         self._relay.forward(SYNC, Reply())

@@ -12,27 +12,27 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from accelerator.accelerator import Accelerator
 from accelerator.interface import MAX_SQL_BYTES, SELECT_WORDS, WRAPPING_WORDS, postgres_route
 from pgwire.framing import CONTINUED, Piece, ProtocolError, Splitter
 from pgwire.frontend import PORTAL, STATEMENT, Bind, Execute, Parse, describe
-from proxy.command_syntax import COMMAND_WORDS, first_word
-from proxy.commands.console import CommandPortal, Console
-from proxy.commands.run import CommandRunner
 from proxy.commands.tables import stand_in
+from proxy.commands.verbs import COMMAND_WORDS, first_word, lone_command, opens_command
+from proxy.processes.worker_link import WorkerLink
 from proxy.relay.relay import Relay, Timing, Watcher
 from proxy.relay.statements import Prepared, Routes, Statements
 from proxy.session.answering import Answering
-from proxy.session.query_string import QueryString, may_hold_a_later_select, may_show_a_setting_later
-from proxy.traffic import Traffic
+from proxy.session.console import CommandPortal, Console
+from proxy.session.consulting import Consultant
+from proxy.session.query_string import QueryString, may_show_a_setting_later
+from proxy.session.triage import READING_WORDS, Lane, Shapes, Triage
 from rewriter.refusal import Reason
 
 log = logging.getLogger(__name__)
 
 Work = Coroutine[Any, Any, None]
 
-_READING_WORDS = (*SELECT_WORDS, *WRAPPING_WORDS)
 _FETCHING_WORDS = (b"fetch", b"move")
+_REMEMBERED_WORDS = READING_WORDS | {*_FETCHING_WORDS, b"set", b"reset", b"discard"}  # The last may change the mode.
 _MAX_WAITING, _MAX_WAITING_BYTES = 1_000, 1 << 20
 
 
@@ -41,20 +41,17 @@ class _Incomplete(Exception):
 
 
 class Session:
-    def __init__(self, relay: Relay, accelerator: Accelerator, traffic: Traffic, *, cached_database: bool) -> None:
-        self.relay = relay
-        self._accelerator, self._cached_database = accelerator, cached_database
-        self.reason_for_plain_selects = Reason.NO_CACHE if cached_database else Reason.OTHER_DATABASE
-        self.plain_selects = traffic.from_postgres[self.reason_for_plain_selects]
-        self._routes = Routes()
-        self._answering = Answering(relay, accelerator, traffic, self._routes)
+    def __init__(self, relay: Relay, worker: WorkerLink, shapes: Shapes, user: str, *, cached_database: bool) -> None:
+        self.relay, self.routes, self.statements = relay, Routes(), Statements()
+        self.triage = Triage(shapes, relay, user, cached_database=cached_database)
+        self._consultant = Consultant(relay, worker)
+        self._answering = Answering(relay, self._consultant, self.triage, self.routes)
         self._portals = self._answering.portals
-        self._console = Console(relay, CommandRunner(relay, accelerator, cached_database=cached_database), self._routes)
+        self._console = Console(relay, self._consultant, self.routes, cached_database=cached_database)
         self._splitter = Splitter(bulk=b"d")
         self._inbox: deque[Piece] = deque()
         self._is_full = False
         self._task: asyncio.Task[None] | None = None
-        self._statements = Statements()
         self._bound_timing: Watcher | None = None  # For the Execute of the latest Bind, which was relayed.
 
     @property
@@ -63,23 +60,12 @@ class Session:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether nothing is under way, and nothing is held that a simple select could affect."""
+        """Whether nothing is under way, and nothing is held that one more statement could affect."""
         relay, pipeline = self.relay, self.relay.pipeline
-        is_busy = self._task or self._inbox or self._portals.by_name or pipeline.lost
-        return not is_busy and pipeline.between_statements and self._splitter.is_empty and relay.is_between_messages
-
-    def note_plain_select(self) -> None:
-        """Note that the fast path is relaying a select that names no cached table."""
-        self._statements.forget(b"")
-        self._routes.last = postgres_route(self.reason_for_plain_selects)
-
-    def await_plain_select(self, sql: bytes, started: float) -> None:
-        """Expect the reply to a select that the fast path sent, and has now left to the session."""
-        self.relay.pipeline.sent(b"Q", Timing(partial(self.count_plain_select, sql), started))
-
-    def count_plain_select(self, sql: bytes, seconds: float) -> None:
-        self.plain_selects.add(seconds)
-        self._accelerator.misses.add_relayed(sql, self.reason_for_plain_selects, seconds)
+        is_busy = self._task or self._inbox or self._answering.block.is_open or pipeline.lost
+        if is_busy or self._portals.by_name or b"" in self._console.portals:
+            return False
+        return pipeline.between_statements and self._splitter.is_empty and relay.is_between_messages
 
     def receive(self, chunk: bytes) -> None:
         self._inbox += self._splitter.feed(chunk)
@@ -87,6 +73,7 @@ class Session:
 
     def close(self) -> None:
         self.relay.close()
+        self._consultant.close()
         if self._task:
             self._task.cancel()
 
@@ -139,7 +126,7 @@ class Session:
                 self.relay.forward(piece.data, self._describer(piece.body[:1], piece.body[1:-1]))
                 return None
             case b"C" if piece.body[:1] == STATEMENT:
-                self._statements.forget(piece.body[1:-1])
+                self.statements.forget(piece.body[1:-1])
             case b"C":
                 self._forget_portal(piece.body[1:-1])
             case b"H" if piece.body:  # The server fails it, with no reply that says so, and skips to the next Sync.
@@ -150,52 +137,58 @@ class Session:
         return None
 
     def _on_query(self, piece: Piece) -> Work | None:
-        self._statements.forget(b"")
+        self.statements.forget(b"")
+        self._console.portals.pop(b"", None)
         sql = piece.data[5:-1]
-        if self._can_intervene(piece) and piece.data.find(0, 5) == len(piece.data) - 1:
-            word = first_word(sql)
-            if word in COMMAND_WORDS and (commands := self._console.commands_in(sql)):
-                return self._console.query(piece, commands)
-            if not (reason := self._why_not(sql, word, in_string=True)) or may_show_a_setting_later(sql):
-                return self._query(piece, reason)
-        else:
-            reason = Reason.UNSUPPORTED_SQL
-        self._relay_query(piece, sql, reason)
-        return None
+        if not self._can_intervene(piece) or piece.data.find(0, 5) != len(piece.data) - 1:
+            self.triage.watch(sql)
+            self._relay_query(piece, self.triage.shapes.by_reason[Reason.UNSUPPORTED_SQL], timed=False)
+            return None
+        if first_word(sql) in COMMAND_WORDS and opens_command(sql):
+            return self._query(piece, is_command=True)
+        self.triage.watch(sql)
+        if (lane := self.triage.lane(sql, True)) and not may_show_a_setting_later(sql):
+            self._relay_query(piece, lane)
+            return None
+        return self._query(piece, is_command=False)
 
-    async def _query(self, piece: Piece, reason: Reason | None) -> None:
+    async def _query(self, piece: Piece, *, is_command: bool) -> None:
         await self.relay.begin_statement()
-        sql, store = piece.body[:-1], self._accelerator.store if self._cached_database else None
-        string = QueryString(self.relay, store, self._answering, self._console, self._routes)
+        sql = piece.body[:-1]
+        if is_command:
+            if await self._console.query(sql):
+                return
+            self.triage.watch(sql)
+        string = QueryString(self.relay, self.triage, self._answering, self._console, self.routes)
         if parts := await string.parts(sql):
             await string.run(parts)
-        elif not reason and first_word(sql) in _READING_WORDS:
+        elif not (lane := self.triage.lane(sql, True)) and first_word(sql) in READING_WORDS:
             await self._answering.query(piece)
         else:
-            self._relay_query(piece, sql, reason or Reason.NOT_A_SELECT)
+            self._relay_query(piece, lane or self.triage.shapes.by_reason[Reason.NOT_A_SELECT])
 
-    def _relay_query(self, piece: Piece, sql: bytes, reason: Reason) -> None:
-        fetched = None
+    def _relay_query(self, piece: Piece, lane: Lane, *, timed: bool = True) -> None:
+        sql, fetched = piece.data[5:-1], None
         if self._portals.by_name:
             fetched = self._portals.fetched_by(sql)
             self._portals.forget(b"")
             self._portals.forget_replaced(sql)
-        self._routes.last, watcher = fetched or (postgres_route(reason), self._timing(sql, reason))
+        self.routes.last, watcher = fetched or (lane.route, self._timing(sql, lane) if timed else None)
         self.relay.forward(piece.data, watcher)
 
     def _on_parse(self, piece: Piece) -> None:
-        self._statements.forget(piece.body.partition(b"\0")[0])
+        self.statements.forget(piece.body.partition(b"\0")[0])
         if not self._can_intervene(piece):
             self.relay.forward(piece.data)
             return
         parse = Parse.decode(piece.body)
         prepared = Prepared(parse, first_word(parse.sql))
         message = piece.data
-        if prepared.word in COMMAND_WORDS and (commands := self._console.commands_in(parse.sql, only_one=True)):
-            prepared.command = commands[0]
-            message = Parse(parse.name, stand_in(commands[0].verb), parse.types).encode()
-        if prepared.command or (prepared.word in _READING_WORDS + _FETCHING_WORDS and len(parse.sql) <= MAX_SQL_BYTES):
-            self._statements.remember(prepared)
+        if prepared.word in COMMAND_WORDS and (command := lone_command(self._console.in_utf8(parse.sql))):
+            prepared.command = command
+            message = Parse(parse.name, stand_in(command.verb), parse.types).encode()
+        if prepared.command or (prepared.word in _REMEMBERED_WORDS and len(parse.sql) <= MAX_SQL_BYTES):
+            self.statements.remember(prepared)
         elif self._portals.by_name:
             self._portals.forget_replaced(parse.sql)
         self.relay.forward(message, partial(self._on_parse_reply, prepared))
@@ -208,27 +201,30 @@ class Session:
     def _describer(self, kind: bytes, name: bytes) -> Watcher | None:
         if kind == PORTAL:
             return self._portals.describer(name)
-        prepared = self._statements.get(name)
+        prepared = self.statements.get(name)
         fetched = prepared and prepared.word in _FETCHING_WORDS and self._portals.fetched_by(prepared.parse.sql)
         return fetched[1] if fetched else None
 
     def _on_bind(self, piece: Piece) -> Work | None:
         portal, name = _first_strings(piece)
         self._forget_portal(portal)
-        prepared = self._statements.get(name) if self._can_intervene(piece) else None
+        prepared = self.statements.get(name) if self._can_intervene(piece) else None
         sql, word = (prepared.parse.sql, prepared.word) if prepared else (b"", b"")
-        reason = self._why_not(sql, word, in_string=False)
         if prepared and prepared.command:
             self._console.portals[portal] = CommandPortal(prepared, Bind.decode(piece.body).result_formats)
-        elif prepared and not reason:
+            self.routes.bound, self._bound_timing = postgres_route(Reason.NOT_A_SELECT), None
+            self.relay.forward(piece.data)
+            return None
+        self.triage.watch(sql + piece.data)
+        if not (lane := self.triage.lane(sql, False)):
+            assert prepared
             bind = Bind.decode(piece.body)
             return self._answering.portal(prepared, bind, [piece, *self._take_execution(portal)], self._only_reads)
-        elif word in _FETCHING_WORDS:
+        if word in _FETCHING_WORDS:
             self._portals.bind_fetch(portal, sql)
         elif word in WRAPPING_WORDS:
             self._portals.forget_replaced(sql)
-        self._routes.bound = postgres_route(reason or Reason.NO_CACHE)
-        self._bound_timing = self._timing(sql, reason) if prepared and reason else None
+        self.routes.bound, self._bound_timing = lane.route, self._timing(sql, lane)
         self.relay.forward(piece.data)
         return None
 
@@ -252,7 +248,7 @@ class Session:
                     return False
                 parsed.add(name)
             elif piece.tag == b"B":
-                known = self._statements.get(rest)
+                known = self.statements.get(rest)
                 if rest not in parsed and not (known and known.word in SELECT_WORDS and known.parsed_after is not None):
                     return False
                 bound.add(name)
@@ -264,13 +260,13 @@ class Session:
         portal = piece.body.partition(b"\0")[0]
         if portal in self._console.portals and self._can_intervene(piece):
             return self._console.execute(Execute.decode(piece.body))
-        self._routes.last = self._portals.route(portal) or self._routes.bound
+        self.routes.last = self._portals.route(portal) or self.routes.bound
         watcher, self._bound_timing = self._bound_timing, None
         self.relay.forward(piece.data, watcher)
         return None
 
-    def _timing(self, sql: bytes, reason: Reason) -> Watcher | None:
-        return Timing(partial(self.count_plain_select, sql)) if reason is Reason.NO_CACHE else None
+    def _timing(self, sql: bytes, lane: Lane) -> Watcher | None:
+        return None if lane.reason is Reason.NOT_A_SELECT else Timing(partial(self.triage.timed, lane, sql))
 
     def _forget_portal(self, portal: bytes) -> None:
         self._console.portals.pop(portal, None)
@@ -278,14 +274,6 @@ class Session:
 
     def _can_intervene(self, piece: Piece) -> bool:
         return piece.whole and not self.relay.pipeline.lost
-
-    def _why_not(self, sql: bytes, word: bytes, *, in_string: bool) -> Reason | None:
-        if not self._cached_database:
-            return Reason.OTHER_DATABASE
-        may_read = word in _READING_WORDS or (in_string and may_hold_a_later_select(sql))
-        if may_read and self._accelerator.store.mentioned_in(sql):
-            return None
-        return Reason.NO_CACHE if word in SELECT_WORDS else Reason.NOT_A_SELECT
 
 
 def _first_strings(piece: Piece) -> tuple[bytes, bytes]:

@@ -1,11 +1,12 @@
-"""The last hour of traffic, as samples of its running totals. The relay does no work for it."""
+"""The last hour of traffic, as samples of its running totals. The relays do no work for it."""
 
 import asyncio
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from proxy.traffic import Latencies, Route, Traffic
+from proxy.traffic import Latencies, Route, Traffic, by_route
 
 _WINDOW_SECONDS = 3_600
 _STEP_SECONDS = 5
@@ -20,7 +21,7 @@ class Sample(NamedTuple):
 
 
 class History:
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: Sequence[Traffic]) -> None:
         self._traffic = traffic
         self._samples = deque([self._sample()], maxlen=_WINDOW_SECONDS // _STEP_SECONDS + 1)
 
@@ -35,4 +36,4 @@ class History:
             self._samples.append(self._sample())
 
     def _sample(self) -> Sample:
-        return Sample(time.monotonic(), self._traffic.by_route())
+        return Sample(time.monotonic(), by_route(self._traffic))

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
-from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from proxy.status_page.cache_report import CacheReport
-from proxy.status_page.report import Report
+from proxy.status_page.report import CacheReport, Report, StoreReport
 from proxy.traffic import BOUNDS
-from store.caches.cache import State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -34,9 +33,9 @@ class _Collected(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from _selects(self.report)
-        yield from _caches(self.report.caches)
+        yield from _caches(self.report.store)
         yield from _server(self.report)
-        yield from PROCESS_COLLECTOR.collect()
+        yield from _processes(self.report.pids)
 
 
 def render(report: Report) -> bytes:
@@ -57,13 +56,14 @@ def _selects(report: Report) -> Iterator[Metric]:
     yield from (durations, counts, seconds)
 
 
-def _caches(caches: list[CacheReport]) -> Iterator[Metric]:
+def _caches(store: StoreReport) -> Iterator[Metric]:
+    caches = store.caches
     states = GaugeMetricFamily("pgwide_cache_state", "1 for the state that the cache is in.", labels=["cache", "state"])
     hits = CounterMetricFamily("pgwide_cache_hits", "Statements that the cache answered.", labels=["cache"])
     for cache in caches:
         hits.add_metric([cache.name], cache.hits)
-        for state in State:
-            states.add_metric([cache.name, state], cache.state is state)
+        for state in store.states:
+            states.add_metric([cache.name, state], cache.state == state)
     yield from (states, hits)
     for name, (meaning, read) in _CACHE_GAUGES.items():
         gauge = GaugeMetricFamily(f"pgwide_cache_{name}", meaning, labels=["cache"])
@@ -75,9 +75,27 @@ def _caches(caches: list[CacheReport]) -> Iterator[Metric]:
 
 def _server(report: Report) -> Iterator[Metric]:
     yield GaugeMetricFamily("pgwide_client_connections", "Sessions, and logins in progress.", report.connections)
-    yield GaugeMetricFamily("pgwide_upstream_up", "Whether PostgreSQL answers the service role.", report.is_upstream_up)
-    yield GaugeMetricFamily("pgwide_engine_up", "0 while Spark is known not to answer.", not report.engine_problem)
-    if wal := report.wal:
+    yield CounterMetricFamily("pgwide_process_restarts", "Processes that were replaced.", report.restarts)
+    store = report.store
+    yield GaugeMetricFamily(
+        "pgwide_worker_up", "Whether the worker, which has the caches, answers.", store.is_worker_up
+    )
+    if not store.is_worker_up:
+        return
+    yield GaugeMetricFamily("pgwide_upstream_up", "Whether PostgreSQL answers the service role.", store.is_upstream_up)
+    yield GaugeMetricFamily("pgwide_engine_up", "0 while Spark is known not to answer.", not store.engine_problem)
+    if wal := store.wal:
         yield GaugeMetricFamily("pgwide_slot_retained_bytes", "WAL that the server keeps for the slot.", wal.retained)
         yield GaugeMetricFamily("pgwide_slot_retained_limit_bytes", "Past this, pgwide drops the slot.", wal.limit)
         yield GaugeMetricFamily("pgwide_slot_lag_bytes", "WAL that pgwide has not confirmed.", wal.unconfirmed)
+
+
+def _processes(pids: list[int]) -> Iterator[Metric]:
+    """The usual process metrics, summed over all processes. The start time and the limit on files are the first's."""
+    first, *others = (list(ProcessCollector(pid=partial(int, pid), registry=None).collect()) for pid in pids)
+    for metric in first:
+        if metric.name not in ("process_start_time_seconds", "process_max_fds"):
+            alike = (each for metrics in others for each in metrics if each.name == metric.name)
+            total = sum(each.samples[0].value for each in (metric, *alike))
+            metric.samples = [metric.samples[0]._replace(value=total)]
+        yield metric

@@ -5,7 +5,6 @@ import re
 import jinja2
 
 from proxy.status_page import figures
-from proxy.status_page.join_graph import join_graph
 from proxy.status_page.latency_chart import latency_chart
 from proxy.status_page.report import Report
 from proxy.traffic import combined
@@ -31,7 +30,6 @@ _templates.filters.update(
     size=figures.size,
     share=figures.share,
     number="{:,}".format,
-    join_graph=join_graph,
     fraction_done=_fraction_done,
 )
 _PAGE = _templates.get_template("page.html")
@@ -42,6 +40,7 @@ def render(report: Report) -> bytes:
     routes = last.since(first)
     return _PAGE.render(
         report=report,
+        store=report.store,
         window=last.at - first.at,
         routes=routes,
         total=combined(routes.values()),

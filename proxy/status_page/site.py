@@ -1,27 +1,34 @@
-"""The HTTP server. It shares the clients' event loop, so it makes one report at a time and renders it in a thread."""
+"""The HTTP server. It has a process of its own, so that it holds up no session and can tell that the worker is down."""
 
 import asyncio
 import logging
-import os
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from importlib.resources import files
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from proxy.config.settings import Address, StartupError
-from proxy.server import Server
+from proxy.config.settings import Address, Settings, StartupError
+from proxy.processes.board import Board
+from proxy.processes.child import WORKER, Order, Parent
+from proxy.processes.link import Unanswered
+from proxy.processes.messages import DescribeStore
+from proxy.processes.worker_link import WorkerLink
 from proxy.status_page import access, metrics, page
-from proxy.status_page.report import Report, Reporter
-from store.replication.options import Options
+from proxy.status_page.history import History
+from proxy.status_page.report import Report, StoreReport
+from proxy.traffic import Traffic, by_reason
+from proxy.transport.listeners import reason_of
 
 log = logging.getLogger(__name__)
 
 _HEALTH = "/healthz"
-_MOST_CONNECTIONS = 64  # They must not use up the clients' file descriptors.
+_MOST_CONNECTIONS = 64
+_WORKER_PATIENCE_SECONDS = 3
 _ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
@@ -35,11 +42,40 @@ _HEADERS = {
 }
 
 
-@asynccontextmanager
-async def serving(address: Address, token: str, server: Server, options: Options) -> AsyncIterator[None]:
-    reporter = Reporter(server, options)
+async def run_status_page(
+    settings: Settings, database: str, board: Board, traffic: list[Traffic], parent: Parent
+) -> None:
+    """Serve the page until told to stop. Raises StartupError if it cannot."""
+    assert settings.http
+    address, token = settings.http, settings.http_token.get_secret_value().strip() if settings.http_token else ""
+    worker, history = WorkerLink(board), History(traffic)
+
+    async def link_to(kind: str, end: socket.socket) -> None:
+        if kind == WORKER:
+            await worker.connect(end)
+        else:
+            end.close()
+
+    async def report() -> Report:
+        try:
+            store = await worker.ask(DescribeStore(), _WORKER_PATIENCE_SECONDS)
+        except Unanswered:
+            store = StoreReport()
+        return Report(
+            database=database,
+            uptime=time.monotonic() - board.started,
+            is_draining=board.is_draining,
+            connections=int(sum(board.connections)),
+            restarts=board.restarts,
+            pids=[int(pid) for pid in board.pids if pid],
+            samples=history.until_now(),
+            by_reason={reason: each for reason, each in by_reason(traffic).items() if each.seconds},
+            store=store,
+        )
+
+    parent.listen(link_to)
     log.addFilter(_is_our_fault)
-    runner = web.AppRunner(_application(server, reporter, token), logger=log, access_log=None, shutdown_timeout=0.1)
+    runner = web.AppRunner(_application(board, report, token), logger=log, access_log=None, shutdown_timeout=0.1)
     async with AsyncExitStack() as stack:
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -55,15 +91,15 @@ async def serving(address: Address, token: str, server: Server, options: Options
             await access.check_address(address, token)
             listener = await asyncio.get_running_loop().create_server(accept, *address)
         except OSError as error:
-            reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-            raise StartupError(f"cannot serve the status page on {address}: {reason}") from error
+            raise StartupError(f"cannot serve the status page on {address}: {reason_of(error)}") from error
         stack.callback(listener.close)
-        stack.callback(asyncio.create_task(reporter.history.keep()).cancel)
+        stack.callback(asyncio.create_task(history.keep()).cancel)
         log.info("the status page is at http://%s/", Address(*listener.sockets[0].getsockname()[:2]))
-        yield
+        parent.say_ready()
+        await parent.orders[Order.STOP].wait()
 
 
-def _application(server: Server, reporter: Reporter, token: str) -> web.Application:
+def _application(board: Board, report: Callable[[], Awaitable[Report]], token: str) -> web.Application:
     turn = asyncio.Lock()
 
     @web.middleware
@@ -75,12 +111,12 @@ def _application(server: Server, reporter: Reporter, token: str) -> web.Applicat
 
     async def health(_: web.Request) -> web.Response:
         """The health of the proxy alone: a restart would not bring PostgreSQL back, and a broken cache only slows."""
-        return web.Response(status=503, text="draining\n") if server.is_draining else web.Response(text="ok\n")
+        return web.Response(status=503, text="draining\n") if board.is_draining else web.Response(text="ok\n")
 
     def rendered(render: Callable[[Report], bytes], content_type: str) -> Handler:
         async def handler(_: web.Request) -> web.Response:
             async with turn:
-                body = await asyncio.to_thread(render, await reporter.report())
+                body = render(await report())
             return web.Response(body=body, headers={"Content-Type": content_type})
 
         return handler

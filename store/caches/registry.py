@@ -7,7 +7,7 @@ can serve, and only then is saved and moved to `caches`. Nothing is built or swe
 import asyncio
 import logging
 import re
-from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -59,7 +59,8 @@ class Store:
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._mentions: dict[str, re.Pattern[bytes]] = {}
-        self.mentions = re.compile(_NOTHING)  # Finds any cache's fact or a view of it, in lower-case SQL.
+        self.mentions = _NOTHING  # A pattern that finds any cache's fact or a view of it, in lower-case SQL.
+        self.on_change: Callable[[], None] = lambda: None  # Of that pattern, or of the generation.
         self._view_names: dict[int, list[str]] = {}  # By the fact's OID. They only say which statements to look at.
         self._other_tables: tuple[Snapshot | None, dict[int, Table]] = None, {}
 
@@ -143,6 +144,7 @@ class Store:
             await cache.change_rollups(changes, adopt, automatic=automatic)
         finally:
             self.generation += 1
+            self.on_change()
             self._spawn(self._sweep(after=_GRACE_SECONDS))
 
     async def redefine(self, definition: Definition) -> None:
@@ -173,7 +175,7 @@ class Store:
             cache.rollup_hits.update(each.name for each in wide.rollups if each.name and each.table in tables)
 
     def mentioned_in(self, sql: bytes) -> list[Cache]:
-        """The caches whose fact, or a view or function over it, is named in the text. Every statement comes here."""
+        """The caches whose fact, or a view or function over it, is named in the text."""
         lowered = sql.lower()
         return [self.caches[name] for name, pattern in self._mentions.items() if pattern.search(lowered)]
 
@@ -295,7 +297,8 @@ class Store:
     def _note_mentions(self) -> None:
         caches = {} if self.upstream.untested else self.caches
         self._mentions = {name: _mention_pattern(cache, self._view_names) for name, cache in caches.items()}
-        self.mentions = re.compile(b"|".join(each.pattern for each in self._mentions.values()) or _NOTHING)
+        self.mentions = b"|".join(each.pattern for each in self._mentions.values()) or _NOTHING
+        self.on_change()
 
     async def _sweep(self, after: float = 0) -> None:
         await asyncio.sleep(after)

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from accelerator.fingerprint import Fingerprinter, fingerprint
-from proxy.command_syntax import parse_commands
+from proxy.worker.command_syntax import parse_commands
 from rewriter.binder.parse import parse
 from rewriter.refusal import Refusal
 from tests.fuzz.mutations import mutated_bytes, mutated_list

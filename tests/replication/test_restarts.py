@@ -101,13 +101,13 @@ def test_a_cut_stream_costs_a_temporary_slot_a_reload(sales):
 
 
 def test_a_frozen_proxy_loses_its_temporary_slot_and_knows_it_on_waking(sales):
-    os.kill(sales.proxy.pid, signal.SIGSTOP)
+    os.killpg(sales.proxy.pid, signal.SIGSTOP)
     try:
         with server_setting(sales.server, "wal_sender_timeout", "100ms"):
             wait_until(lambda: not sales.slots())
         sales.direct.must(WRITES)
     finally:
-        os.kill(sales.proxy.pid, signal.SIGCONT)
+        os.killpg(sales.proxy.pid, signal.SIGCONT)
     sales.recovers()
     sales.follows()
 

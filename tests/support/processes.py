@@ -17,7 +17,7 @@ from proxy.demo.process import ProxyProcess
 SETTINGS = {"autovacuum": "off", "jit": "off"}
 
 _forking = multiprocessing.get_context("forkserver")
-_forking.set_forkserver_preload(["proxy.cli.main", __name__])
+_forking.set_forkserver_preload(["proxy.cli.main", "proxy.worker.main", __name__])
 
 
 class Server(ThrowawayServer):
@@ -76,6 +76,7 @@ def _run(arguments, environment, log_path: Path):
     from proxy.cli.main import main
 
     os.setsid()
+    multiprocessing.current_process().daemon = False  # Or it could have no children.
     with log_path.open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)

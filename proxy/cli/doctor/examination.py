@@ -12,7 +12,7 @@ from catalog.tables import Catalog, Table
 from pgwire.errors import sentence
 from proxy.cli.doctor.platforms import Platform, detect_platform
 from proxy.config.settings import Settings, StartupError
-from proxy.engines import spark_problem
+from proxy.worker.engines import spark_problem
 from rewriter.definition.define import for_table
 from store.postgres.connections import Upstream
 from store.replication.obstacles import (

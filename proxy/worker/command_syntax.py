@@ -1,9 +1,7 @@
 """Parsing cache commands. Tokens come from PostgreSQL's own lexer, so quoting and comments are its own."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum
 from typing import Literal
 
 import postgast
@@ -13,39 +11,13 @@ from catalog.definitions import Definition, Refresh
 from catalog.durations import parse_duration
 from catalog.tables import MAX_NAME_BYTES
 from pgwire.errors import PgError, SqlState
+from proxy.commands.verbs import OWN_SETTINGS, Verb, opens_command, shows_a_setting_first
 from rewriter.binder.parse import dotted, is_slow_to_scan
 from rewriter.binder.tokens import scan
 
 
-class Verb(Enum):
-    """The cache commands, each with its syntax and its purpose, for SHOW CACHE HELP and for hints."""
-
-    CREATE = (
-        "CREATE CACHE [IF NOT EXISTS] name [USING parquet] [CLUSTER BY (column, ...)] "
-        "[REFRESH {ON COMMIT | ON DEMAND | EVERY 'interval'}] {FOR TABLE fact | AS select}",
-        "Cache a fact and all that its foreign keys reach, or a select's joins and aggregates.",
-    )
-    DROP = ("DROP CACHE [IF EXISTS] name", "Remove a cache.")
-    REFRESH = ("REFRESH CACHE name", "Build a cache again, beside its old copy.")
-    ALTER = ("ALTER CACHE name {ENABLE | DISABLE} REWRITE", "Start or stop answering from a cache.")
-    ADD_ROLLUP = (
-        "ALTER CACHE name ADD ROLLUP rollup ({key | aggregate}, ...)",
-        "Keep a cache's rows grouped by these keys too.",
-    )
-    DROP_ROLLUP = ("ALTER CACHE name DROP ROLLUP rollup", "Remove such a roll-up.")
-    VERIFY = ("VERIFY CACHE name", "Compare a cache with its tables, and take it out of service if they differ.")
-    SHOW_CACHES = ("SHOW CACHES", "List the caches and their states.")
-    SHOW_MISSES = ("SHOW CACHE MISSES", "Rank the selects that went to PostgreSQL by the time that they took.")
-    SHOW_ADVICE = ("SHOW CACHE ADVICE", "List the caches and roll-ups that the statements so far are worth.")
-    SHOW_HELP = ("SHOW CACHE HELP", "Show this list.")
-    EXPLAIN = ("EXPLAIN CACHE select", "Show how a cache would answer, or why none would.")
-    SHOW_ROUTE = ("SHOW pgwide.last_route", "Show where the previous statement was answered.")
-    SHOW_MODE = ("SHOW pgwide.mode", "Show what SET pgwide.mode = {auto | force | off} has chosen.")
-    SHOW_STALENESS = ("SHOW pgwide.max_staleness", "Show how old a cache that does not follow commits may be.")
-
-
 @dataclass(frozen=True, slots=True)
-class Command:
+class ParsedCommand:
     verb: Verb
     name: str = ""
     tolerant: bool = False  # IF EXISTS, or IF NOT EXISTS.
@@ -57,40 +29,13 @@ class Command:
     error: PgError | None = None  # Why the command did not parse. Raised when it is run.
 
 
-# Commands are parsed on the event loop, so these two bound how long one client can hold up the others.
-_MAX_COMMAND_BYTES = 64 << 10
-_MOST_COMMENT_EDGES = 1_000
-_GAP = re.compile(rb"\s*+(?:--[^\n\r]*+\s*+)*+(/\*)?")
-_COMMENT_EDGE = re.compile(rb"/\*|\*/")
-_WORD = re.compile(rb'"?([\w$\x80-\xff]+)|\(')
-_PLAIN_WORD = re.compile(rb"(\w+) ")
-_OPENINGS = {
-    b"create": (b"cache",),
-    b"drop": (b"cache",),
-    b"refresh": (b"cache",),
-    b"alter": (b"cache",),
-    b"verify": (b"cache",),
-    b"explain": (b"cache",),
-    b"show": (b"cache", b"caches", b"pgwide"),
-}
-COMMAND_WORDS = frozenset(_OPENINGS)
-_OWN_SETTINGS = {
-    "pgwide.last_route": Verb.SHOW_ROUTE,
-    "pgwide.mode": Verb.SHOW_MODE,
-    "pgwide.max_staleness": Verb.SHOW_STALENESS,
-}
+_MAX_COMMAND_BYTES = 64 << 10  # Commands are parsed on the event loop, where a long one would hold up others.
 _LEAST_INTERVAL_SECONDS = 1
 
 
-def first_word(sql: bytes) -> bytes:
-    plain = _PLAIN_WORD.match(sql)
-    return plain[1].lower() if plain else _next_word(sql, 0)[0]
-
-
-def parse_commands(sql: bytes, *, only_one: bool = False) -> list[Command]:
+def parse_commands(sql: bytes, *, only_one: bool = False) -> list[ParsedCommand]:
     """The commands in the text, or none if it is PostgreSQL's business. A bad one comes alone, with its error."""
-    word, end = _next_word(sql, 0)
-    if word not in _OPENINGS or (second := _next_word(sql, end)[0]) not in _OPENINGS[word]:
+    if not opens_command(sql):
         return []
     try:
         parser = _Parser(sql)
@@ -100,21 +45,8 @@ def parse_commands(sql: bytes, *, only_one: bool = False) -> list[Command]:
                 raise PgError(SqlState.SYNTAX_ERROR, "cannot insert multiple commands into a prepared statement")
             commands.append(parser.command())
     except PgError as error:
-        return [] if second == b"pgwide" else [Command(Verb.DROP, error=error)]
+        return [] if shows_a_setting_first(sql) else [ParsedCommand(Verb.DROP, error=error)]
     return commands
-
-
-def _next_word(sql: bytes, at: int) -> tuple[bytes, int]:
-    """The next word in lower case, and where it ends. Runs for every statement, so it uses no lexer."""
-    edges = 0
-    while (gap := _GAP.match(sql, at)) and gap.end() > at:
-        at, depth = gap.end(), int(gap[1] is not None)
-        while depth and edges < _MOST_COMMENT_EDGES and (edge := _COMMENT_EDGE.search(sql, at)):
-            at, depth, edges = edge.end(), depth + (1 if edge[0] == b"/*" else -1), edges + 1
-        if depth:
-            return b"", at
-    word = _WORD.match(sql, at)
-    return ((word[1] or word[0]).lower(), word.end()) if word else (b"", at)
 
 
 def _tokens(sql: bytes) -> list[pg.ScanToken]:
@@ -147,40 +79,40 @@ class _Parser:
             pass
         return self._at < len(self._tokens)
 
-    def command(self) -> Command:
+    def command(self) -> ParsedCommand:
         self._verb = None
         command = self._command()
         if self._peek() not in (";", ""):
             raise self._syntax_error()
         return command
 
-    def _command(self) -> Command:
+    def _command(self) -> ParsedCommand:
         if self._opens(Verb.CREATE, "create", "cache"):
             return self._create()
         if self._opens(Verb.DROP, "drop", "cache"):
             tolerant = self._accept("if", "exists")
-            return Command(Verb.DROP, self._name(), tolerant)
+            return ParsedCommand(Verb.DROP, self._name(), tolerant)
         if self._opens(Verb.REFRESH, "refresh", "cache"):
-            return Command(Verb.REFRESH, self._name())
+            return ParsedCommand(Verb.REFRESH, self._name())
         if self._opens(Verb.VERIFY, "verify", "cache"):
-            return Command(Verb.VERIFY, self._name())
+            return ParsedCommand(Verb.VERIFY, self._name())
         if self._opens(Verb.ALTER, "alter", "cache"):
             return self._alter(self._name())
         if self._opens(Verb.EXPLAIN, "explain", "cache"):
             offset, select = self._select()
-            return Command(Verb.EXPLAIN, select=select, offset=offset)
+            return ParsedCommand(Verb.EXPLAIN, select=select, offset=offset)
         if self._accept("show", "caches"):
-            return Command(Verb.SHOW_CACHES)
+            return ParsedCommand(Verb.SHOW_CACHES)
         if self._accept("show", "cache"):
             if self._accept("misses"):
-                return Command(Verb.SHOW_MISSES)
+                return ParsedCommand(Verb.SHOW_MISSES)
             if self._accept("advice"):
-                return Command(Verb.SHOW_ADVICE)
+                return ParsedCommand(Verb.SHOW_ADVICE)
             self._expect("help")
-            return Command(Verb.SHOW_HELP)
+            return ParsedCommand(Verb.SHOW_HELP)
         position = self._position()
-        if self._accept("show") and (verb := _OWN_SETTINGS.get(".".join(self._path()).lower())):
-            return Command(verb)
+        if self._accept("show") and (verb := OWN_SETTINGS.get(".".join(self._path()).lower())):
+            return ParsedCommand(verb)
         raise PgError(
             SqlState.FEATURE_NOT_SUPPORTED,
             "cache commands cannot share a query string with other statements",
@@ -188,7 +120,7 @@ class _Parser:
             position=position,
         )
 
-    def _create(self) -> Command:
+    def _create(self) -> ParsedCommand:
         tolerant = self._accept("if", "not", "exists")
         name = self._name()
         cluster_by: list[tuple[str, ...]] = []
@@ -215,20 +147,20 @@ class _Parser:
         definition = Definition(
             name=name, select=select, fact=fact, using=using, cluster_by=tuple(cluster_by), refresh=refresh, every=every
         )
-        return Command(Verb.CREATE, name, tolerant, definition=definition, offset=offset)
+        return ParsedCommand(Verb.CREATE, name, tolerant, definition=definition, offset=offset)
 
-    def _alter(self, name: str) -> Command:
+    def _alter(self, name: str) -> ParsedCommand:
         if self._opens(Verb.DROP_ROLLUP, "drop"):
             self._expect("rollup")
-            return Command(Verb.DROP_ROLLUP, name, rollup=self._name())
+            return ParsedCommand(Verb.DROP_ROLLUP, name, rollup=self._name())
         if self._opens(Verb.ADD_ROLLUP, "add"):
             self._expect("rollup")
             rollup = self._name()
             offset, listed = self._list()
-            return Command(Verb.ADD_ROLLUP, name, rollup=rollup, select=listed, offset=offset)
+            return ParsedCommand(Verb.ADD_ROLLUP, name, rollup=rollup, select=listed, offset=offset)
         enabled = self._accept("enable")
         self._expect(*(("rewrite",) if enabled else ("disable", "rewrite")))
-        return Command(Verb.ALTER, name, enabled=enabled)
+        return ParsedCommand(Verb.ALTER, name, enabled=enabled)
 
     def _list(self) -> tuple[int, str]:
         """The offset and text of what is inside a pair of parentheses."""

@@ -8,7 +8,8 @@ import logging
 from collections.abc import Sequence
 
 from catalog.definitions import Definition
-from proxy.command_syntax import Command, parse_commands
+from proxy.config.settings import StartupError
+from proxy.worker.command_syntax import ParsedCommand, parse_commands
 from store.postgres.connections import Upstream
 
 log = logging.getLogger(__name__)
@@ -17,29 +18,31 @@ _OPENING = "SHOW CACHES;"
 _ONLY_CREATE = "only CREATE CACHE statements may be declared"
 
 
-def parse_declarations(value: object) -> tuple[Definition, ...]:
-    """CREATE CACHE statements, in one text or in a list of them. Raises ValueError."""
+def parse_declarations(texts: Sequence[str]) -> tuple[Definition, ...]:
+    """The CREATE CACHE statements in these texts. Raises StartupError."""
     found: dict[str, Definition] = {}
-    for text in value if isinstance(value, list | tuple) else [value]:
-        if not isinstance(text, str):
-            raise ValueError('expected statements, as in caches = "CREATE CACHE sales_wide FOR TABLE sales"')
+    for text in texts:
         for command in _commands(text):
             if command.definition is None:
-                raise ValueError(_ONLY_CREATE)
+                raise _invalid(_ONLY_CREATE)
             if command.name in found:
-                raise ValueError(f'cache "{command.name}" is declared twice')
+                raise _invalid(f'cache "{command.name}" is declared twice')
             found[command.name] = command.definition
     return tuple(found.values())
 
 
-def _commands(text: str) -> list[Command]:
+def _invalid(problem: str) -> StartupError:
+    return StartupError(f"invalid caches: {problem}")
+
+
+def _commands(text: str) -> list[ParsedCommand]:
     """Parse a text after an opening command, as the parser leaves one that opens otherwise to PostgreSQL."""
     first, *commands = parse_commands((_OPENING + text).encode(errors="replace"))
     if error := first.error:
         line = (_OPENING + text)[: error.position].count("\n") + 1
         is_foreign = error.message.startswith("cache commands cannot share")
         problem = _ONLY_CREATE if is_foreign else f"{error.message}. {error.detail or error.hint or ''}"
-        raise ValueError(f"line {line}: {problem}" if error.position else problem)
+        raise _invalid(f"line {line}: {problem}" if error.position else problem)
     return commands
 
 

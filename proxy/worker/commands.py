@@ -2,20 +2,20 @@
 
 import asyncio
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accelerator.accelerator import Accelerator
 from accelerator.explain import explain, explained_refusal
-from accelerator.interface import read_mode, read_staleness
-from accelerator.session.injected import InjectedSession, deadline, interruptible
-from pgwire.backend import FAILED
+from accelerator.interface import ClientConnection
+from accelerator.session.injected import deadline, interruptible
 from pgwire.batch import Batch
 from pgwire.errors import PgError, SqlState, notice
 from pgwire.frontend import Bind
-from proxy.command_syntax import Command, Verb
-from proxy.commands.status import built_notice, describe, describe_advice, file_notice
 from proxy.commands.tables import Result
-from proxy.relay.relay import Relay
+from proxy.commands.verbs import Verb
+from proxy.processes.messages import RunCommand
+from proxy.worker.command_syntax import ParsedCommand, parse_commands
+from proxy.worker.descriptions import built_notice, describe, describe_advice, file_notice
 from rewriter.refusal import Reason, Refusal
 from store.caches.verify import verify
 from store.postgres.snapshot import SNAPSHOT_SQL, Snapshot
@@ -46,29 +46,20 @@ class _Caller:
 
 
 class CommandRunner:
-    def __init__(self, relay: Relay, accelerator: Accelerator, *, cached_database: bool) -> None:
-        self._relay, self._accelerator, self._cached_database = relay, accelerator, cached_database
+    def __init__(self, client: ClientConnection, accelerator: Accelerator, request: RunCommand) -> None:
+        self._client, self._accelerator, self._request = client, accelerator, request
         self._store = accelerator.store
 
-    async def run(self, command: Command, last_route: str) -> Result:
+    async def run(self) -> Result:
+        request = self._request
+        command = parse_commands(request.sql, only_one=request.place is None)[request.place or 0]
         if command.error:
             raise command.error
-        match command.verb:
-            case Verb.SHOW_ROUTE:
-                return Result("SHOW", [(last_route,)])
-            case Verb.SHOW_HELP:
-                return Result("SHOW", [verb.value for verb in Verb])
-            case Verb.SHOW_MODE:
-                mode, complaint = read_mode(await self._show("pgwide.mode"))
-                if complaint:
-                    self._relay.tell(complaint)
-                return Result("SHOW", [(mode,)])
-            case Verb.SHOW_STALENESS:
-                seconds, complaint = read_staleness(setting := await self._show("pgwide.max_staleness"))
-                if complaint:
-                    self._relay.tell(complaint)
-                return Result("SHOW", [(setting if seconds else "0",)])
-        if not self._cached_database:
+        if command.verb is Verb.SHOW_HELP:
+            return Result("SHOW", [verb.value for verb in Verb])
+        if request.is_repeated and command.verb in (Verb.CREATE, Verb.DROP):
+            command = replace(command, tolerant=True)
+        if not request.is_on_cached_database:
             raise PgError(
                 SqlState.OBJECT_NOT_IN_PREREQUISITE_STATE,
                 "this database has no caches",
@@ -77,18 +68,18 @@ class CommandRunner:
             )
         try:
             if command.verb is Verb.EXPLAIN:
-                if not self._relay.reads_sql_as_we_do:
+                if not request.reads_sql_as_we_do:
                     hint = "SET client_encoding = 'UTF8'; SET standard_conforming_strings = on."
                     refusal = Refusal(Reason.SESSION_SETTING, "This session spells its statements differently.", hint)
                     return Result("EXPLAIN", explained_refusal(refusal))
-                return Result("EXPLAIN", await explain(self._accelerator, self._relay, command.select.encode()))
+                return Result("EXPLAIN", await explain(self._accelerator, self._client, command.select.encode()))
             return await self._administer(command, await self._authorised_caller())
         except PgError as error:
             offset = command.offset - len("SELECT ") * (command.verb is Verb.ADD_ROLLUP)
             error.position = error.position + offset if error.position and command.offset else None
             raise
 
-    async def _administer(self, command: Command, caller: _Caller) -> Result:
+    async def _administer(self, command: ParsedCommand, caller: _Caller) -> Result:
         store, name, tag = self._store, command.name, f"{command.verb.name} CACHE"
         if command.verb is Verb.SHOW_CACHES:
             await asyncio.gather(store.catch_up(), store.read_view_names())
@@ -106,15 +97,17 @@ class CommandRunner:
             return Result("ALTER CACHE")
         if command.verb is Verb.VERIFY:
             async with self._interruptible(caller):
-                return Result(tag, await verify(store, name, self._relay.tell))
+                return Result(tag, await verify(store, name, self._client.tell))
         if command.tolerant and (name in store.caches) == (command.verb is Verb.CREATE):
-            self._relay.tell(
+            self._client.tell(
                 notice(f'cache "{name}" {"already exists" if name in store.caches else "does not exist"}, skipping')
             )
         elif command.verb is Verb.DROP:
             if self._accelerator.advisor.dismiss(store.named(name)):
                 hint = "List the table in --auto-exclude to keep it out for good."
-                self._relay.tell(notice("the advisor will not cache this table again until pgwide restarts", hint=hint))
+                self._client.tell(
+                    notice("the advisor will not cache this table again until pgwide restarts", hint=hint)
+                )
             await store.drop(name)
         elif command.verb is Verb.ALTER:
             store.enable(name, command.enabled)
@@ -129,8 +122,8 @@ class CommandRunner:
             await self._build(command, caller)
         return Result(tag)
 
-    async def _build(self, command: Command, caller: _Caller) -> None:
-        store, tell = self._store, self._relay.tell
+    async def _build(self, command: ParsedCommand, caller: _Caller) -> None:
+        store, tell = self._store, self._client.tell
         async with self._interruptible(caller):
             if command.definition:
                 definition = command.definition.model_copy(update={"settings": caller.settings})
@@ -144,9 +137,11 @@ class CommandRunner:
             tell(file_notice(version, store.exports.file_of(definition.name)))
         tell(built_notice(definition, version))
 
-    async def _change_rollup(self, command: Command, caller: _Caller) -> None:
+    async def _change_rollup(self, command: ParsedCommand, caller: _Caller) -> None:
         is_added = command.verb is Verb.ADD_ROLLUP
         if (command.rollup in self._store.named(command.name).definition.rollups) == is_added:
+            if self._request.is_repeated:
+                return
             raise PgError(
                 SqlState.DUPLICATE_OBJECT if is_added else SqlState.UNDEFINED_OBJECT,
                 f'roll-up "{command.rollup}" {"already exists" if is_added else "does not exist"}',
@@ -156,7 +151,7 @@ class CommandRunner:
             await self._store.change_rollups(command.name, {command.rollup: command.select or None})
 
     def _interruptible(self, caller: _Caller) -> AbstractAsyncContextManager[None]:
-        return interruptible(self._relay, deadline(asyncio.get_running_loop().time(), caller.statement_timeout))
+        return interruptible(self._client, deadline(asyncio.get_running_loop().time(), caller.statement_timeout))
 
     async def _authorised_caller(self) -> _Caller:
         upstream = self._store.upstream
@@ -171,23 +166,11 @@ class CommandRunner:
         kept = {"search_path": path, **dict(zip(_KEPT_SETTINGS, settings, strict=True))}
         return _Caller(wrote == "t", Snapshot(snapshot, upstream.epoch), timeout, kept)
 
-    async def _show(self, setting: str) -> str:
-        """Read a setting, by SHOW where possible, as a select would take a snapshot. Empty if it was never set."""
-        if self._relay.pipeline.status == FAILED or not self._relay.pipeline.between_statements:
-            return (await self._ask("SELECT pg_catalog.current_setting($1, true)", setting))[0]
-        injected = InjectedSession(self._relay)
-        reply = injected.next_batch.run(f"SHOW {setting}".encode())
-        try:
-            await injected.send(last=True)
-        except Refusal:
-            await injected.abandon()
-        return (reply.rows[0][0] or b"").decode(errors="replace") if reply.is_complete else ""
-
     async def _ask(self, sql: str, *values: str) -> list[str]:
-        batch, codec = Batch(), self._relay.codec
+        batch, codec = Batch(), self._request.codec
         batch.tidy()
         reply = batch.run(sql.encode(), bind=Bind(values=tuple(value.encode(codec, "replace") for value in values)))
-        await self._relay.exchange(batch)
+        await self._client.exchange(batch)
         if batch.error:
             raise batch.error
         return [(cell or b"").decode(codec, "replace") for cell in reply.rows[0]]

@@ -1,0 +1,43 @@
+"""The figures that pgwide's processes share in memory. Each has one writer, so there are no locks."""
+
+import mmap
+import time
+
+BEAT_SECONDS = 0.05
+
+
+def shared_numbers(count: int) -> "memoryview[float]":
+    """Zeros that this process shares with those that it forks later."""
+    return memoryview(mmap.mmap(-1, 8 * count)).cast("d")
+
+
+class Board:
+    def __init__(self, relays: int) -> None:
+        self.started = time.monotonic()
+        self.connections = shared_numbers(relays)  # By relay: its sessions, and its logins in progress.
+        self.is_drained = shared_numbers(relays)  # By relay: it is draining, and has no session left to wait for.
+        self.pids = shared_numbers(relays + 3)  # Of the supervisor and its children. Zero for one that is not running.
+        self._beat, self._restarts, self._draining = (shared_numbers(1) for _ in range(3))
+
+    def beat(self) -> None:
+        """Show that the worker's event loop is turning."""
+        self._beat[0] = time.monotonic()
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long ago the worker's event loop last turned."""
+        return time.monotonic() - self._beat[0]
+
+    @property
+    def restarts(self) -> int:
+        return int(self._restarts[0])
+
+    def count_restart(self) -> None:
+        self._restarts[0] += 1
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._draining[0])
+
+    def begin_draining(self) -> None:
+        self._draining[0] = 1

@@ -1,0 +1,69 @@
+"""The worker, as a relay or the status page sees it: up, stalled or gone. Nobody waits for it without a bound."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from proxy.processes.board import BEAT_SECONDS, Board
+from proxy.processes.link import Call, Link, Unanswered
+from proxy.processes.messages import CachesChanged
+
+
+class WorkerLink:
+    """The link to whichever worker is running. Each `patience` is how long the worker's event loop may stand still."""
+
+    def __init__(self, board: Board) -> None:
+        self.is_up = asyncio.Event()
+        self.on_caches_changed: Callable[[CachesChanged], None] = lambda _: None
+        self._board = board
+        self._link = Link()
+
+    async def connect(self, end: socket.socket) -> None:
+        def on_note(note: CachesChanged) -> None:
+            self._link = link
+            self.is_up.set()
+            self.on_caches_changed(note)
+
+        def on_close() -> None:
+            if self._link is link:
+                self.is_up.clear()
+
+        link = Link()
+        link.on_note, link.on_close = on_note, on_close
+        await link.connect(end)
+
+    def responds(self, patience: float) -> bool:
+        return self.is_up.is_set() and self._board.silent_seconds < patience
+
+    def notify(self, note: object) -> None:
+        self._link.notify(note)
+
+    @contextmanager
+    def call(self, request: object, patience: float) -> Iterator[Call]:
+        """Open a call, whose `receive` raises Unanswered if the worker stalls or ends."""
+        if not self.responds(patience):
+            raise Unanswered
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def watch() -> None:
+            nonlocal timer
+            if self.responds(patience):
+                timer = loop.call_later(BEAT_SECONDS, watch)
+            else:
+                call.end(error=Unanswered())
+
+        with self._link.call(request) as call:
+            timer = loop.call_later(BEAT_SECONDS, watch)
+            try:
+                yield call
+            finally:
+                timer.cancel()
+
+    async def ask(self, request: object, patience: float) -> Any:
+        """Make a call that has nothing but its result. Raises Unanswered."""
+        with self.call(request, patience) as call:
+            await call.receive()
+            return call.result

@@ -1,0 +1,102 @@
+"""A relay forwards by itself what belongs in PostgreSQL. With the worker stopped, asking it would show in the route."""
+
+import pytest
+
+from tests.support.database import Database
+from tests.support.sales import TOTALS, create_sales
+from tests.support.waiting import wait_until
+from tests.support.wire import SYNC, bind, describe, execute, parse
+
+CHEAP, ASKED = "postgres:cheap_in_postgres", "postgres:worker_down"
+
+
+@pytest.fixture(scope="module")
+def sales(server, tmp_path_factory):
+    with Database(server, tmp_path_factory.mktemp("data"), "--relays", "1") as database:
+        yield create_sales(database)
+
+
+def simple(client, sql, value):
+    return client.simple(sql.replace("$1", str(value)))
+
+
+def extended(client, sql, value):
+    return client.extended(sql, [value])
+
+
+def named(client, sql, value):
+    if sql not in vars(client).setdefault("prepared", set()):
+        client.prepared.add(sql)
+        client.send(parse(sql, sql[-60:]), SYNC)
+        client.reply()
+    client.send(bind([value], statement=sql[-60:]), describe("P"), execute(), SYNC)
+    return client.reply()
+
+
+def route_without_the_worker(db, frozen, client, ask):
+    with frozen(db.proxy.worker_pid):
+        assert ask().error is None
+        route = client.route()
+    client.must("SHOW CACHE HELP")  # It waits for the worker.
+    return route
+
+
+def earn_a_lane(db, frozen, client, ask):
+    """A busy machine can make any statement slow, so this may take several tries."""
+    wait_until(lambda: all(ask() for _ in range(8)) and route_without_the_worker(db, frozen, client, ask) == CHEAP)
+
+
+@pytest.mark.parametrize("send", [simple, extended, named])
+def test_a_key_lookup_is_forwarded_for_every_session_of_its_user(sales, frozen, send):
+    sql, keys = f"SELECT amount AS {send.__name__} FROM sale WHERE sale_id = $1", iter(range(1, 30_000))
+    first, second = sales.connect(), sales.connect()
+    earn_a_lane(sales, frozen, first, lambda: send(first, sql, next(keys)))
+    assert route_without_the_worker(sales, frozen, second, lambda: send(second, sql, 12_345)) == CHEAP
+    assert send(second, sql, 12_345).text == [("45",)]
+
+    second.must("SET pgwide.mode = force")
+    assert (send(second, sql, 7).text, second.route()) == ([("7",)], "cache:c")
+
+
+def test_a_lookup_that_no_cache_could_answer_is_forwarded_too(sales, frozen):
+    client = sales.connect()
+    client.must("BEGIN; INSERT INTO other VALUES (1)")
+    for sql in ("SELECT day FROM sale WHERE sale_id = 5", "SELECT day FROM sale WHERE sale_id = 5 FOR UPDATE"):
+        earn_a_lane(sales, frozen, client, lambda sql=sql: client.simple(sql))
+    assert client.must("ROLLBACK").status == "I"
+
+
+def test_one_users_times_do_not_steer_anothers_statements(sales, frozen):
+    sales.direct.must(f"CREATE ROLE clerk_of_{sales.name} LOGIN; GRANT SELECT ON sale TO clerk_of_{sales.name}")
+    owner, clerk = sales.connect(), sales.connect(user=f"clerk_of_{sales.name}")
+    sql = "SELECT city_id FROM sale WHERE sale_id = 9"
+    earn_a_lane(sales, frozen, owner, lambda: owner.simple(sql))
+    assert route_without_the_worker(sales, frozen, clerk, lambda: clerk.simple(sql)) == ASKED
+
+
+def test_a_shape_that_turns_slow_is_offered_again(sales, frozen):
+    client, sql = sales.connect(), "SELECT pg_sleep($1) FROM sale WHERE sale_id = 1"
+    earn_a_lane(sales, frozen, client, lambda: extended(client, sql, 0))
+    extended(client, sql, 0.2)
+    assert route_without_the_worker(sales, frozen, client, lambda: extended(client, sql, 0)) == ASKED
+
+
+@pytest.mark.parametrize(
+    ("off", "back"),
+    [
+        ("SET pgwide.mode = off", "RESET ALL"),
+        ("SET pgwide.mode = off", "DISCARD ALL"),
+        ("SET pgwide.mode = off", "SELECT set_config('PGWIDE.mode', 'force', false)"),
+        ("BEGIN; SET LOCAL pgwide.mode = off", "COMMIT"),
+        ("BEGIN; SET pgwide.mode = off", "ROLLBACK"),
+    ],
+)
+@pytest.mark.parametrize("send", [simple, lambda client, sql, _: client.extended(sql)])
+def test_mode_off_needs_no_worker_and_lasts_no_longer_than_the_setting(sales, frozen, send, off, back):
+    client, sql = sales.connect(**{"pgwide.mode": "force"}), "SELECT count(*) FROM sale WHERE sale_id = 3"
+    client.must(off)
+    assert (send(client, sql, 0).error, client.route()) == (None, "postgres:mode_off")
+    if not off.startswith("BEGIN"):
+        wait_until(lambda: route_without_the_worker(sales, frozen, client, lambda: send(client, sql, 0)) != ASKED)
+    send(client, back, 0)
+    assert (send(client, TOTALS, 0).error, client.route()) == (None, "cache:c")
