@@ -17,7 +17,7 @@ from rewriter.planner import Plan
 from rewriter.refusal import Reason, Refusal
 from rewriter.select_planner import Reduction
 
-MAX_PARTIAL_ROWS = 250_000
+MAX_PARTIAL_ROWS = cost.MAX_PARTIAL_ROWS
 FORCED_PATIENCE_SECONDS = 10
 
 _COST_SECONDS = 3e-6  # For one of PostgreSQL's planner units.

@@ -1,11 +1,13 @@
 """The advisor's round: read what is new, share out the budget, and with --auto do the first thing that it advises.
 
 Sessions add to the workload, on the event loop. One background task runs the rounds, and it alone acts. SHOW CACHE
-ADVICE calls `advise` too, so the `_thinking` lock has the two take turns at working out advice.
+ADVICE calls `advise` too, so the `_thinking` lock has the two take turns at working out advice. What has been learned
+is saved now and then, before each step and at the end.
 """
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Iterable
 from typing import TypeVar
@@ -15,7 +17,9 @@ from advisor.backoff import Backoff
 from advisor.design.spelling import identifier
 from advisor.findings import Findings
 from advisor.ledger import Ledger
-from advisor.rollup_advice import RollupAdvice, drop_rollup
+from advisor.memory import Memory, Shape, memorise, recall
+from advisor.rehearsal import Rehearsals
+from advisor.rollup_advice import RollupAdvice, drop_rollup, rollup_step
 from advisor.wide_advice import WideAdvice
 from advisor.workload import Workload
 from catalog.tables import Table
@@ -29,12 +33,15 @@ Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS, _MOST_QUIET_SECONDS = 0.5, 60
+_LOOK_SECONDS, _MOST_QUIET_SECONDS = 0.25, 60
 _REST_PER_THOUGHT, _MOST_REST_SECONDS = 10, 10  # After a round that did nothing, rest this many times as long.
+_SAVE_SECONDS = 5  # At most this often, but for steps.
+_AFTER_A_CRASH_SECONDS = 2  # A step that the process did not survive first waits this long.
+_GRACE_SECONDS = 3600  # After a start, nothing counts as idle for so long, if --auto-idle is no shorter.
 _HALF_LIVES_WHEN_IDLE = 7
 _LEAST_DEFAULT_BUDGET = 64 << 20
-_BATCH_ROWS = 50_000_000  # The rows that the roll-ups of one step may scan. Merges wait for that step.
-_MOST_IN_BATCH = 12
+_BATCH_ROWS = 100_000_000  # The rows that the roll-ups of one step may scan. Merges wait for that step.
+_MOST_IN_BATCH = 24
 _BAD_DEFINITION = "42"  # The class of SQLSTATEs for a name that is gone, or a privilege.
 _EXCLUDED = "It holds what --auto-exclude names."
 _IDLE = "No statement has used it for the time of --auto-idle."
@@ -47,14 +54,21 @@ class Advisor:
         self._findings = Findings(store, self.workload, policy.exclusions)
         self._ledger = Ledger(store.backend)
         self._backoff = Backoff()  # Holds back failed statements, dropped roll-ups and repeated warnings.
-        self._wide = WideAdvice(store, self._findings, policy)
+        self._rehearsals = Rehearsals(store, self.workload, self._findings)
+        self._wide = WideAdvice(store, self._findings, self._rehearsals, policy)
         self._rollups = RollupAdvice(store.backend, self.workload, self._backoff)
         self._most_in_batch = _MOST_IN_BATCH
         self._thinking = asyncio.Lock()
+        self._saving = threading.Lock()
         self._faded_at = time.monotonic()
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
+        memory, entries = recall(self._store.directory)
+        self.workload.entries |= {(entry.digest, entry.schemas): entry for entry in entries}
+        self._ledger.resume(memory.idle, max(self._policy.idle_seconds - _GRACE_SECONDS, 0))
+        self._backoff.resume(memory.waits)
+        self._wide.setbacks = memory.setbacks
         self._task = asyncio.create_task(self._run())
 
     def dismiss(self, cache: Cache) -> bool:
@@ -63,7 +77,7 @@ class Advisor:
             self._wide.dismissed.append(cache.definition)
         return is_own
 
-    async def advise(self) -> list[Advice]:
+    async def advise(self, *, with_rollups: bool = True) -> list[Advice]:
         """The current advice. What to drop comes first, then the wide tables, then the roll-ups."""
         async with self._thinking:
             await self._read_news()
@@ -73,7 +87,7 @@ class Advisor:
             if unwanted := self._due([advice for cache in own for advice in await self._unwanted(cache)]):
                 return unwanted
             try:
-                return self._due(await self._within_budget(caches))
+                return self._due(await self._within_budget(caches, with_rollups=with_rollups))
             except EngineError as error:  # A cache version was replaced meanwhile.
                 log.debug("the advisor could not measure a cache: %s", error)
                 return []
@@ -83,7 +97,9 @@ class Advisor:
 
     async def _read_news(self) -> None:
         now, idle = time.monotonic(), self._policy.idle_seconds
-        self.workload.fade(0.5 ** ((now - self._faded_at) * _HALF_LIVES_WHEN_IDLE / idle), now - idle)
+        passed = (now - self._faded_at) / idle
+        self.workload.fade(0.5 ** (passed * _HALF_LIVES_WHEN_IDLE), now - idle)
+        self._wide.setbacks = {fact: count * 0.5**passed for fact, count in self._wide.setbacks.items()}
         self._faded_at = now
         await self._findings.read_news()
 
@@ -98,7 +114,7 @@ class Advisor:
         unused = (name for name in cache.definition.rollups if self._ledger.idle_seconds(cache, name) > idle)
         return [drop_rollup(cache, name, _IDLE) for name in unused]
 
-    async def _within_budget(self, caches: list[Cache]) -> list[Advice]:
+    async def _within_budget(self, caches: list[Cache], *, with_rollups: bool) -> list[Advice]:
         """The advice that fits the budget, on which wide tables have the first claim.
 
         A person's cache takes none of the budget, but its roll-ups are held to the same measure.
@@ -122,6 +138,9 @@ class Advisor:
                 self._backoff.hold(name)
                 megabytes = proposal.advice.size / (1 << 20)
                 log.warning('cache "%s" would help, but its %.1f MB do not fit in --auto-budget', name, megabytes)
+        if not with_rollups or (self._policy.acts and self._due(advice)):
+            return advice
+        await _guarded(self._rehearsals.on_new_caches())
         room = await self._budget(tables) - sum(sizes.values())
         for cache in sorted(versions, key=lambda each: -each.hits):
             version, account = versions[cache], accounts[cache]
@@ -161,16 +180,49 @@ class Advisor:
         for cache in list(self._store.caches.values()):
             if self._policy.acts and self._policy.exclusions and cache.definition.automatic:
                 await _guarded(self._drop_if_excluded(cache))
-        quiet_until, generation = 0.0, -1
+        try:
+            await self._run_rounds()
+        finally:
+            self._write(self._memory())
+
+    async def _run_rounds(self) -> None:
+        workload, generation = self.workload, -1
+        due_at = rested_at = saved_at = 0.0
+        is_unsaved = False
         while True:
-            started, has_acted = time.monotonic(), False
-            if self.workload.has_news or generation != self._store.generation or started >= quiet_until:
-                quiet_until = started + min(_MOST_QUIET_SECONDS, self._policy.idle_seconds / 4)
-                generation, self.workload.has_news = self._store.generation, False
-                has_acted = bool(await _guarded(self._round()))
-                self.workload.has_news |= has_acted
-            rest = 0 if has_acted else _REST_PER_THOUGHT * (time.monotonic() - started)
-            await asyncio.sleep(min(max(rest, _LOOK_SECONDS), _MOST_REST_SECONDS))
+            started = time.monotonic()
+            is_urgent = generation != self._store.generation or workload.new_shapes or workload.new_demands
+            if is_urgent or started >= due_at or (workload.has_news and started >= rested_at):
+                due_at = started + min(_MOST_QUIET_SECONDS, self._policy.idle_seconds / 4)
+                generation, workload.has_news, is_unsaved = self._store.generation, False, True
+                has_acted = await _guarded(self._round())
+                rest = min(_REST_PER_THOUGHT * (time.monotonic() - started), _MOST_REST_SECONDS)
+                rested_at = time.monotonic() + rest
+                if has_acted:
+                    due_at = 0
+                    continue
+                if has_acted is None:  # It failed, as when PostgreSQL is down.
+                    await asyncio.sleep(1)
+            if is_unsaved and started >= saved_at + _SAVE_SECONDS:
+                saved_at, is_unsaved = started, False
+                await _guarded(self._save())
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _save(self, under_way: Iterable[Advice] = ()) -> None:
+        await asyncio.to_thread(self._write, self._memory(under_way))
+
+    def _memory(self, under_way: Iterable[Advice] = ()) -> Memory:
+        self._ledger.update(list(self._store.caches.values()))
+        return Memory(
+            shapes=[Shape.of(entry) for entry in self.workload.entries.values() if entry.usages or entry.demands],
+            idle=self._ledger.idle(),
+            setbacks=self._wide.setbacks,
+            waits=self._backoff.waits({each.statement: _AFTER_A_CRASH_SECONDS for each in under_way}),
+        )
+
+    def _write(self, memory: Memory) -> None:
+        with self._saving:
+            memorise(self._store.directory, memory)
 
     async def _drop_if_excluded(self, cache: Cache) -> None:
         """Drop a cache that holds something excluded. This runs at the start, before it is loaded again."""
@@ -181,13 +233,17 @@ class Advisor:
             await self._carry_out([self._drop(cache, _EXCLUDED)])
 
     async def _round(self) -> bool:
-        if self._store.upstream.untested:
-            return False
-        if not self._policy.acts:
+        """Read the news, and take the first step that is advised unless more is on its way. Returns whether it did."""
+        workload, is_reading = self.workload, self._findings.are_tables_read
+        acts = self._policy.acts and not self._store.upstream.untested
+        if not self._store.upstream.untested:
             async with self._thinking:
                 await self._read_news()
+        knows_shapes = await workload.new_shapes.is_over(is_reading if acts else None)
+        knows_demands = await workload.new_demands.is_over(is_reading if acts else None)
+        if not (acts and knows_shapes):
             return False
-        advice = list(filter(self._may_act, await self.advise()))
+        advice = list(filter(self._may_act, await self.advise(with_rollups=knows_demands)))
         if advice and advice[0].rollups:
             version = self._store.caches[advice[0].cache].version
             most = min(max(_BATCH_ROWS // max(version.rows if version else 1, 1), 1), self._most_in_batch)
@@ -204,6 +260,7 @@ class Advisor:
         """Make one change to a whole cache, or several to its roll-ups."""
         for each in batch:
             log.info("advisor: %s; -- %s", each.statement, each.reason)
+        await self._save(batch)
         try:
             await (batch[0].act() if batch[0].act else self._change_rollups(batch))
         except PgError as error:
@@ -212,13 +269,15 @@ class Advisor:
                 self._backoff.hold(batch[0].statement)
             self._most_in_batch = 1  # So that the one at fault is found.
         else:
+            for each in batch:
+                self._backoff.release(each.statement)
             self._most_in_batch = min(2 * self._most_in_batch, _MOST_IN_BATCH)
 
     async def _change_rollups(self, batch: list[Advice]) -> None:
         cache = self._store.named(name := batch[0].cache)
         changes = {rollup: listed for each in batch for rollup, listed in each.rollups.items()}
         for rollup in (rollup for rollup, listed in changes.items() if listed is None):
-            self._backoff.hold((name, cache.definition.rollups[rollup]))
+            self._backoff.hold(rollup_step(name, cache.definition.rollups[rollup]))
         await self._store.change_rollups(name, changes, automatic=True)
 
 

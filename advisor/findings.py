@@ -3,18 +3,20 @@
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 
-from advisor.analyze import analyze, is_key, read_all_names, read_statistics
+from advisor.analyze import analyze, are_read, is_key, read_all_names, read_statistics
 from advisor.design.demands import demands_of
 from advisor.design.exclusions import Exclusions
 from advisor.design.spelling import identifier, table_name, unused_name
-from advisor.design.usage import Step, Usage, paths_of
+from advisor.design.usage import Step, Usage, paths_of, usages_of
 from advisor.design.wide_design import Designer
-from advisor.workload import Entry, Workload
-from catalog.introspect import Connection
+from advisor.workload import Demands, Entry, Workload
+from catalog.introspect import Connection, read_tables
 from catalog.statistics import Statistics
 from catalog.tables import Catalog, Table
 from pgwire.errors import PgError
+from rewriter.lowering.session_inputs import SessionInputs
 from rewriter.matching.cache_schema import WideTable
 from rewriter.refusal import Refusal
 from store.caches.registry import Store
@@ -23,8 +25,13 @@ from store.postgres.locks import is_locked_out
 
 log = logging.getLogger(__name__)
 
-_LEAST_SHARE = 0.05  # Of a statement's rows, for a table to be one of its facts.
+_LEAST_SHARE = 0.05  # Of the rows of a statement's largest table, for another to be one of its facts.
 _CATALOG_SECONDS = 600
+
+
+def _needs(demands: Demands) -> set[object]:
+    """What decides which roll-ups serve these demands, as opposed to how fast."""
+    return {(home, demand.keys, demand.measures) for home, demand in demands}
 
 
 class Findings:
@@ -39,15 +46,32 @@ class Findings:
         """Read the new plans and analyse the new statements. Raises PgError if PostgreSQL cannot be reached."""
         entries = list(self._workload.entries.values())
         for entry in entries:
-            if planned := entry.unread:
-                entry.unread, found = None, await asyncio.to_thread(list, demands_of(*planned))
-                entry.demands = [(cache.table, demand) for cache, demand in found]
+            while entry.unread:
+                demands = await asyncio.to_thread(frozenset, demands_of(*entry.unread.popleft()))
+                if not _needs(demands) <= _needs(entry.demands):
+                    self._workload.new_demands.note_news()
+                entry.demanded.append(demands)
+                entry.guessed = frozenset()
         if time.monotonic() - self._read_at > _CATALOG_SECONDS:
             self.forget()
-        if unanalyzed := [entry for entry in entries if entry.usages is None]:
+        if waiting := [entry for entry in entries if not entry.is_analysed]:
             async with self._store.upstream.connection() as (connection, _):
-                for entry in unanalyzed:
+                await self._check_recalled(connection, [entry for entry in waiting if not entry.sql])
+                for entry in (entry for entry in waiting if entry.sql):
                     await self._analyze(connection, entry)
+
+    async def are_tables_read(self) -> bool:
+        async with self._store.upstream.computing.held() as connection:
+            return await are_read(connection, self.catalog)
+
+    async def is_current(self, tables: Collection[Table]) -> bool:
+        """Whether these tables are still as they were found. If one was altered or renamed, all is forgotten."""
+        now = await self._store.upstream.in_snapshot(
+            lambda connection: read_tables(connection, [each.oid for each in tables], follow_keys=True)
+        )
+        if not (is_current := all(now.get(each.oid) == each for each in tables)):
+            self.forget()
+        return is_current
 
     async def check_exclusions(self) -> None:
         async with self._store.upstream.connection() as (connection, _):
@@ -59,7 +83,8 @@ class Findings:
         """Forget what is known of the tables, which may have changed, so that each statement is analysed again."""
         self._read_at = time.monotonic()
         for entry in self._workload.entries.values():
-            entry.usages = None
+            entry.is_analysed, entry.least_seconds = False, None if entry.sql else entry.least_seconds
+        self._workload.has_news = True
         self.catalog, self.statistics, self._keys = {}, {}, {}
 
     async def statistics_of(self, table: Table) -> Statistics:
@@ -75,10 +100,18 @@ class Findings:
                 self._keys[path[-1]] = False
 
     def by_fact(self) -> dict[int, list[tuple[Entry, float, Usage]]]:
+        """Each usage, with its statement and its share of that one's time.
+
+        A table that no cache holds yet also has the shares of those that have caches, as it may be all that is lacking.
+        """
+        schemas = [cache.version.wide.schema for cache in self._store.caches.values() if cache.version]
+        cached, held = ({role.table.oid for each in schemas for role in each.roles[:end]} for end in (1, None))
         found: dict[int, list[tuple[Entry, float, Usage]]] = {}
-        for entry in self._workload.entries.values():
-            for share, usage in entry.usages or ():
-                found.setdefault(usage.fact, []).append((entry, share, usage))
+        for entry in (each for each in self._workload.entries.values() if each.is_analysed):
+            uncached = sum(share for share, usage in entry.usages if usage.fact not in cached)
+            for share, usage in entry.usages:
+                own = share if usage.fact in held or entry.is_served else share / (uncached or 1)
+                found.setdefault(usage.fact, []).append((entry, own, usage))
         return found
 
     def designer(self, fact: int) -> Designer:
@@ -99,25 +132,48 @@ class Findings:
                 keys[step] = await is_key(self._store.upstream, table, names)
         return all(keys.get(step, True) for step in steps)
 
+    async def _check_recalled(self, connection: Connection, entries: list[Entry]) -> None:
+        """Read the tables of statements from before a restart. Their usages hold while the tables keep their names."""
+        if not (oids := {oid for entry in entries for oid in entry.names}):
+            catalog = {}
+        else:
+            async with connection.transaction(isolation="repeatable_read"):
+                await self._note_tables(connection, catalog := await read_tables(connection, oids, follow_keys=True))
+        names = {oid: table.qualified_name for oid, table in catalog.items()}
+        for entry in (each for each in entries if not each.sql):
+            entry.is_analysed = True
+            if not (entry.names.items() <= names.items() and all(u.fact in entry.names for _, u in entry.usages)):
+                entry.usages = []
+
     async def _analyze(self, connection: Connection, entry: Entry) -> None:
-        entry.usages = []
+        entry.is_analysed, entry.bound, entry.usages = True, None, []
         try:
             with as_pg_errors():
-                usages, catalog = await analyze(connection, entry.sql.decode(), entry.schemas)
-                for table in catalog.values() if usages else ():
-                    if self.catalog.get(table.oid) != table or self.catalog[table.oid].rows != table.rows:
-                        self.statistics[table.oid] = await read_statistics(connection, table)
-                        self.catalog[table.oid] = table
+                bound, catalog = await analyze(connection, entry.sql.decode(), entry.schemas)
+                inputs = SessionInputs(user_routines=bound.effects.user_routines)
+                if usages := await asyncio.to_thread(usages_of, bound.query, inputs):
+                    await self._note_tables(connection, catalog)
         except (Refusal, RecursionError, UnicodeError, PgError, asyncio.CancelledError) as error:
             if connection.is_closed() or is_locked_out(error) or isinstance(error, asyncio.CancelledError):
-                entry.usages = None
+                entry.is_analysed = False
                 raise
             return
         rows = [catalog[usage.fact].rows for usage in usages]
         shares = [(each / (sum(rows) or 1), usage) for each, usage in zip(rows, usages, strict=True)]
-        entry.usages = [(share, usage) for share, usage in shares if share >= _LEAST_SHARE]
+        least = max(_LEAST_SHARE * max(rows, default=0), 1)
+        entry.usages = [(share, usage) for share, usage in shares if catalog[usage.fact].rows >= least]
+        names = {scan.table.oid: scan.table.qualified_name for scan in bound.scans}
+        if names != entry.names:
+            entry.names, entry.least_seconds, entry.guessed = names, None, frozenset()
         if entry.usages:
+            entry.bound = bound
             entry.fix = self._fix(catalog[max(entry.usages, key=lambda each: each[0])[1].fact], catalog)
+
+    async def _note_tables(self, connection: Connection, catalog: Catalog) -> None:
+        for table in catalog.values():
+            if self.catalog.get(table.oid) != table or self.catalog[table.oid].rows != table.rows:
+                self.statistics[table.oid] = await read_statistics(connection, table)
+                self.catalog[table.oid] = table
 
     def _fix(self, fact: Table, catalog: Catalog) -> str | None:
         """The statement to suggest for a fact.

@@ -1,6 +1,7 @@
 """What the advisor keeps track of for each cache: its size, when it and its roll-ups were used, how often it merges."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import methodcaller
 
@@ -22,6 +23,7 @@ class Account:
     first_number: int
     rows: int = -1  # The row count when the next two were measured.
     size: int = 0  # In bytes, without the roll-ups.
+    added: set[str] = field(default_factory=set)  # The roll-ups that were advised for it.
     groups: dict[frozenset[Key], float] = field(default_factory=dict)
 
     def merges_per_second(self, version: CacheVersion) -> float:
@@ -35,6 +37,14 @@ class Ledger:
         self._accounts: dict[Cache, Account] = {}
         self._used: dict[tuple[Cache, str | None], tuple[int, float]] = {}  # Its hits, and since when it has had them.
         self._updated_at = time.monotonic()
+        self._idle_before: dict[tuple[str, str | None], float] = {}  # Until the last restart.
+
+    def resume(self, idle: Iterable[tuple[str, str | None, float]], most_seconds: float) -> None:
+        self._idle_before = {(cache, rollup): min(seconds, most_seconds) for cache, rollup, seconds in idle}
+
+    def idle(self) -> list[tuple[str, str | None, float]]:
+        """Each cache and roll-up, with the seconds since it was used."""
+        return [(cache.definition.name, rollup, self.idle_seconds(cache, rollup)) for cache, rollup in self._used]
 
     def update(self, caches: list[Cache]) -> None:
         now, hits = time.monotonic(), dict[tuple[Cache, str | None], int]()
@@ -43,7 +53,9 @@ class Ledger:
         # A cache that is being built cannot be used, so that time does not count as idle.
         building, passed = {each for each in caches if not (each.version or each.problem)}, now - self._updated_at
         old = {key: (n, since + passed * (key[0] in building)) for key, (n, since) in self._used.items()}
-        self._updated_at = now
+        before = ((key, self._idle_before.get((key[0].definition.name, key[1]))) for key in hits)
+        old |= {key: (0, now - seconds) for key, seconds in before if seconds}
+        self._updated_at, self._idle_before = now, {}
         self._used = {key: old[key] if key in old and old[key][0] == n else (n, now) for key, n in hits.items()}
         self._accounts = {cache: account for cache, account in self._accounts.items() if cache in caches}
 

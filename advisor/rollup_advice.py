@@ -1,11 +1,13 @@
 """The roll-ups to add to one cache, and those to drop."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 from advisor.advice import Advice
 from advisor.backoff import Backoff
-from advisor.design.demands import Demand, Key
+from advisor.design.demands import Demand, Key, home_of
 from advisor.design.rollup_design import Choice, Chooser, RollupDesign, existing_rollups
 from advisor.design.spelling import identifier, unused_name
 from advisor.ledger import Account
@@ -26,8 +28,9 @@ class RollupAdvice:
     ) -> tuple[list[Advice], int]:
         """The changes to a cache's roll-ups, and the bytes that its roll-ups will then take."""
         calls = defaultdict[Demand, float](float)
+        home = home_of(version.wide)
         for entry in self._workload.entries.values():
-            for demand in {demand for table, demand in entry.demands if table == version.layout.table}:
+            for demand in filter(None, (demand.on(version.wide) for own, demand in entry.demands if own == home)):
                 calls[demand] += entry.calls
         name, rollups = cache.definition.name, cache.definition.rollups
         existing = existing_rollups(version.wide)
@@ -39,7 +42,9 @@ class RollupAdvice:
             chooser = Chooser(version.wide, calls, groups, account.merges_per_second(version))
 
             def is_refused(design: RollupDesign) -> bool:
-                return (listed := chooser.listed(design)) in rollups.values() or (name, listed) in self._backoff
+                return (listed := chooser.listed(design)) in rollups.values() or rollup_step(
+                    name, listed
+                ) in self._backoff
 
             return [
                 (each, "" if each.design.name else chooser.listed(each.design))
@@ -47,11 +52,20 @@ class RollupAdvice:
             ]
 
         chosen = await self._backend.read(choose)
+        # One that was built on a guess, and that no statement turns out to want, need not wait to go idle.
+        unwanted = {each for each in account.added if not cache.rollup_hits[each]}
+        chosen = [(choice, listed) for choice, listed in chosen if choice.gain or choice.design.name not in unwanted]
         kept = {choice.design.name for choice, _ in chosen}
         reason = "Others serve its statements, or save more for their size."
         dropped = [drop_rollup(cache, each, reason) for each in rollups if each not in kept]
         advice = [*(dropped if cache.definition.automatic else ()), *_additions(cache, chosen)]
+        account.added |= {rollup for each in advice for rollup, listed in each.rollups.items() if listed}
         return advice, sum(choice.design.size for choice, _ in chosen)
+
+
+def rollup_step(cache: str, listed: str) -> str:
+    """What a roll-up is held back as, whatever its name."""
+    return f"{cache} ({listed})"
 
 
 def drop_rollup(cache: Cache, rollup: str, reason: str) -> Advice:
@@ -71,4 +85,5 @@ def _additions(cache: Cache, chosen: list[tuple[Choice, str]]) -> Iterator[Advic
 
 
 def _name(keys: tuple[Key, ...]) -> str:
-    return "_".join(["by", *(key.column.name for key in keys)]) if keys else "total"
+    words = (re.findall(r"\w+", key.column.name.replace("pg_catalog", "")) for key in keys)  # Some are expressions.
+    return "_".join(["by", *chain.from_iterable(words)]) if keys else "total"

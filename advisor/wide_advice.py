@@ -1,24 +1,27 @@
 """When a fact is worth a wide table, or a new one in place of the advisor's own.
 
-Each is built once the time that it would have saved is about what it costs PostgreSQL. A cache only ever gains
-columns, and each build that comes to nothing raises the price of the next, so the advisor cannot thrash.
+Each is built once the time that it would have saved is about what it costs PostgreSQL, counting only
+statements that a rehearsal shows it could serve. A cache only ever gains columns, and each build that comes to nothing
+raises the price of the next, so the advisor cannot thrash.
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from advisor.advice import Advice, Policy
+from advisor.design.rollup_design import RECURRING_CALLS
 from advisor.design.spelling import identifier, unused_name
 from advisor.design.usage import Usage, paths_of, places_of
 from advisor.design.wide_design import Designer, create_statement
 from advisor.findings import Findings
+from advisor.rehearsal import Rehearsals
 from advisor.workload import Entry
 from catalog.definitions import Definition
 from catalog.tables import Table
 from rewriter import cost
+from rewriter.definition.stored_expressions import expression_sql
 from rewriter.logical.nodes import Expr
 from rewriter.matching.cache_schema import WideTable
 from store.caches.cache import Cache
@@ -27,11 +30,12 @@ from store.caches.registry import Store
 Used = Sequence[tuple[Entry, float, Usage]]
 
 _COPY_ROW_SECONDS, _LEAST_PRICE_SECONDS = 4e-7, 0.25
-_WITHOUT_REPEATS = 100  # Multiplies the price, where no statement has come twice.
+_FOR_ONE_CALL = 100  # Multiplies the price, as a single statement may well be the last.
 _FOR_THE_SAME_COLUMNS = 5  # Multiplies the price of a rebuild for another order or newer rows.
-_SETBACK = 4
+_SETBACK, _MOST_SETBACKS = 4, 20
 _WORTHWHILE_HITS = 10
 _MANY_PARTIAL_ROWS = 20_000
+_MOST_STORED_KEYS = 4  # Expressions that are stored only so that a roll-up can be keyed by them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +44,28 @@ class Proposal:
     tables: tuple[Table, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class _Case:
+    """Why to build."""
+
+    gain: float
+    reason: str
+    lacking: Used = ()  # The statements that it rests on, if a cache has yet to show that it can serve them.
+    price: float = 0
+
+    @property
+    def unproven(self) -> Entry | None:
+        """The costliest statement still to be rehearsed, unless those that have been already pay the price."""
+        if _seconds([each for each in self.lacking if each[0].least_seconds is not None]) >= self.price:
+            return None
+        return max((entry for entry, _, _ in self.lacking if entry.least_seconds is None), key=_weight, default=None)
+
+
 class WideAdvice:
-    def __init__(self, store: Store, findings: Findings, policy: Policy) -> None:
-        self._store, self._findings, self._policy = store, findings, policy
+    def __init__(self, store: Store, findings: Findings, rehearsals: Rehearsals, policy: Policy) -> None:
+        self._store, self._findings, self._rehearsals, self._policy = store, findings, rehearsals, policy
         self.dismissed: list[Definition] = []  # The advisor's caches that a person has dropped.
-        self._setbacks = Counter[int]()
+        self.setbacks: dict[str, float] = {}  # By the fact's name. They fade with time.
         self._hits_when_built: dict[int, int] = {}
 
     async def proposals(self) -> list[Proposal]:
@@ -59,15 +80,19 @@ class WideAdvice:
         found: list[Proposal] = []
         facts = [(self._findings.designer(fact), used) for fact, used in self._findings.by_fact().items()]
         for designer, used in facts:
-            propose = partial(self._proposal, designer, used, self._caches_of(designer.fact))
-            if not self._is_left_alone(designer) and (proposal := await asyncio.to_thread(propose)):
+            if not self._is_left_alone(designer) and (proposal := await self._proposal(designer, used)):
                 is_sound = await self._findings.check_joins([usage for _, _, usage in used])
-                found += filter(None, [proposal if is_sound else await asyncio.to_thread(propose)])
+                found += filter(None, [proposal if is_sound else await self._proposal(designer, used)])
+        if found and not await self._findings.is_current({table for each in found for table in each.tables}):
+            return []
         return sorted(found, key=lambda each: -each.advice.gain / max(each.advice.size, 1))
 
     def note_dropped(self, cache: Cache, *, for_idleness: bool) -> None:
         if cache.version and not (for_idleness and cache.hits >= _WORTHWHILE_HITS):
-            self._setbacks[cache.version.wide.schema.roles[0].table.oid] += 1
+            self._set_back(cache.version.wide.schema.roles[0].table)
+
+    def _set_back(self, fact: Table) -> None:
+        self.setbacks[fact.qualified_name] = self.setbacks.get(fact.qualified_name, 0) + 1
 
     def _caches_of(self, fact: Table) -> dict[Cache, WideTable]:
         caches = {cache: cache.version.wide for cache in self._store.caches.values() if cache.version}
@@ -76,12 +101,28 @@ class WideAdvice:
             self._findings.note_repeats(wide)
         return caches
 
-    def _proposal(self, designer: Designer, used: Used, caches: dict[Cache, WideTable]) -> Proposal | None:
+    async def _proposal(self, designer: Designer, used: Used) -> Proposal | None:
+        caches = self._caches_of(designer.fact)
         own = next((cache for cache in caches if cache.definition.automatic), None)
-        if not (case := self._case(designer, used, caches, own)):
-            return None
+        while True:
+            used = [each for each in used if not each[0].is_hopeless]
+            if not (case := await asyncio.to_thread(self._case, designer, used, caches, own)):
+                return None
+            computing = (entry for entry, _, usage in used if entry.least_seconds is None and usage.expressions)
+            if not (entry := case.unproven or next(computing, None)):
+                return await asyncio.to_thread(self._designed, designer, used, caches, own, case)
+            await self._rehearsals.on_imagined_caches(entry)
+
+    def _designed(
+        self, designer: Designer, used: Used, caches: dict[Cache, WideTable], own: Cache | None, case: _Case
+    ) -> Proposal:
         calls = [(entry.calls, usage) for entry, _, usage in used]
-        expressions = {expr for each in used for expr in _unstored(designer, each, caches)}
+        needed = sorted({expr for each in used for expr in _unstored(designer, each, caches)}, key=expression_sql)
+        by_weight = sorted(used, key=lambda each: -_weight(each[0]))
+        keys = (sorted(usage.grouped_by & entry.opaque, key=expression_sql) for entry, _, usage in by_weight)
+        has_failed = self.setbacks.get(designer.fact.qualified_name, 0) > 1 / 2  # Perhaps for such a key.
+        most = 0 if has_failed else _MOST_STORED_KEYS
+        expressions = [*needed, *list(dict.fromkeys(expr for each in keys for expr in each))[:most]]
         design = designer.design(calls, caches[own].schema if own else None, expressions)
         if own:
             definition = designer.definition(own.definition.name, design)
@@ -89,16 +130,15 @@ class WideAdvice:
             name = f"auto_{designer.fact.name}" if self._policy.acts else f"{designer.fact.name}_wide"
             definition = designer.definition(unused_name(name, self._store.caches), design)
         statement = f"DROP CACHE {identifier(definition.name)}; " * bool(own) + create_statement(definition)
-        act = partial(self._build, designer.fact.oid, definition, own)
-        advice = Advice(statement, case[0], designer.size(design), case[1], definition.name, act)
+        act = partial(self._build, designer.fact, definition, own, {entry for entry, _, _ in used})
+        advice = Advice(statement, case.gain, designer.size(design), case.reason, definition.name, act)
         return Proposal(advice, tuple(map(designer.table, design.roles)))
 
-    def _case(
-        self, designer: Designer, used: Used, caches: dict[Cache, WideTable], own: Cache | None
-    ) -> tuple[float, str] | None:
-        """The gain and the reason for a build, if the gain is worth its price."""
+    def _case(self, designer: Designer, used: Used, caches: dict[Cache, WideTable], own: Cache | None) -> _Case | None:
+        """The case for a build, if its gain is worth its price."""
         fact = designer.fact
-        price = max(_COPY_ROW_SECONDS * fact.rows, _LEAST_PRICE_SECONDS) * _SETBACK ** self._setbacks[fact.oid]
+        price = max(_COPY_ROW_SECONDS * fact.rows, _LEAST_PRICE_SECONDS)
+        price *= _SETBACK ** min(self.setbacks.get(fact.qualified_name, 0), _MOST_SETBACKS)
         wanted = [(each, places) for each in used if (places := designer.attainable(each[2])) or not each[2].columns]
         wanted = wanted if designer.may_cache else []
         whole = (
@@ -106,20 +146,20 @@ class WideAdvice:
         )
         held = [places_of(each.schema) for each in whole]
         lacking = [each for each, places in wanted if not any(places <= some for some in held)]
-        has_repeats = any(entry.count > 1 for entry, _, _ in lacking)
-        if _seconds(lacking) >= price * (1 if has_repeats else _WITHOUT_REPEATS):
-            calls = sum(entry.count for entry in {entry for entry, _, _ in lacking})
+        calls = sum(entry.count for entry in {entry for entry, _, _ in lacking})
+        if _seconds(lacking) >= price * (1 if calls > 1 else _FOR_ONE_CALL):
             reason = f"{calls:,} statements read columns of {fact.name} and its joins that no cache can give them."
-            return _seconds(lacking), reason
-        computing = [each for each in wanted if _unstored(designer, each[0], caches) and each[0][0].count > 1]
-        if (seconds := _seconds([each for each, _ in computing])) >= price:
-            return seconds, f"Statements group or filter {fact.name} by expressions that only PostgreSQL can compute."
+            return _Case(_seconds(lacking), reason, lacking, price)
+        computing = [each for each, _ in wanted if _unstored(designer, each, caches) and each[0].count > 1]
+        if (seconds := _seconds(computing)) >= price:
+            reason = f"Statements group or filter {fact.name} by expressions that only PostgreSQL can compute."
+            return _Case(seconds, reason, computing, price)
         if own is None:
             return None
         price *= _FOR_THE_SAME_COLUMNS
         if own.is_stale:
             total = _seconds([each for each, _ in wanted])
-            return (total, "Its tables were written, and it cannot follow commits.") if total >= price else None
+            return _Case(total, "Its tables were written, and it cannot follow commits.") if total >= price else None
         scanning = [(entry.calls, usage) for entry, _, usage in used if entry.reads_wide]
         if cost.ENGINE_ROW * fact.rows * sum(calls for calls, _ in scanning) < price:
             return None
@@ -132,38 +172,52 @@ class WideAdvice:
             cost.ENGINE_ROW * sum(calls * designer.rows_scanned(order, usage) for calls, usage in scanning)
             for order in orders
         )
-        is_better = now - then >= max(price, then)
-        return (now - then, "Another clustering would skip more of what the filters leave out.") if is_better else None
+        reason = "Another clustering would skip more of what the filters leave out."
+        return _Case(now - then, reason) if now - then >= max(price, then) else None
 
     def _is_left_alone(self, designer: Designer) -> bool:
-        """Whether a person has dropped the advisor's cache of this fact, or that cache has no version just now."""
-        lost = (
-            each.definition for each in self._store.caches.values() if each.definition.automatic and not each.version
-        )
+        """Whether a person has dropped the advisor's cache of this fact, or a cache of its name is to be built again.
+
+        A definition names its tables. So once a table is swapped by rename, its cache passes to the new one by itself.
+        """
+        caches, fact = self._store.caches.values(), designer.fact
+        lost = (each.definition for each in caches if each.definition.automatic and not each.version)
+        held = {each.version.wide.schema.roles[0].table for each in caches if each.version}
+        if any(each.qualified_name == fact.qualified_name and each.oid != fact.oid for each in held):
+            return True
         return any(map(designer.is_fact_of, (*self.dismissed, *lost)))
 
-    async def _build(self, fact: int, definition: Definition, own: Cache | None) -> None:
-        """Build or redefine a cache. A failure raises the next price; a success spends the time that prompted it."""
-        if own and own.hits - self._hits_when_built.get(fact, -_WORTHWHILE_HITS) < _WORTHWHILE_HITS:
-            self._setbacks[fact] += 1
+    async def _build(self, fact: Table, definition: Definition, own: Cache | None, entries: set[Entry]) -> None:
+        """Build or redefine a cache. A failure raises the next price.
+
+        A success spends the time that prompted it, in the belief that those statements will come again.
+        """
+        if own and own.hits - self._hits_when_built.get(fact.oid, -_WORTHWHILE_HITS) < _WORTHWHILE_HITS:
+            self._set_back(fact)
         try:
             await (self._store.redefine(definition) if own else self._store.create(definition, lambda _: None))
         except Exception:
-            self._setbacks[fact] += 1
+            self._set_back(fact)
             self._findings.forget()
             raise
         finally:
-            self._hits_when_built[fact] = own.hits if own else 0
-        for entry, _, _ in self._findings.by_fact().get(fact, ()):
-            entry.seconds = 0
+            self._hits_when_built[fact.oid] = own.hits if own else 0
+        for entry in entries:
+            entry.calls = max(entry.calls, RECURRING_CALLS)
+            entry.spent[fact.oid] = entry.seconds
 
 
 def _unstored(designer: Designer, use: tuple[Entry, float, Usage], caches: dict[Cache, WideTable]) -> set[Expr]:
     """The expressions whose storing might spare a statement most of its many partial rows."""
     entry, _, usage = use
-    schemas = [each.schema for each in caches.values()]
-    return designer.unstored(usage, schemas) if entry.partial_rows > _MANY_PARTIAL_ROWS else set()
+    unstored = designer.unstored(usage, [each.schema for each in caches.values()])
+    unstored = unstored if entry.least_seconds is None else unstored & entry.opaque
+    return unstored if entry.partial_rows > _MANY_PARTIAL_ROWS else set()
+
+
+def _weight(entry: Entry) -> float:
+    return entry.weight
 
 
 def _seconds(used: Used) -> float:
-    return sum(share * entry.seconds for entry, share, _ in used)
+    return sum(share * (entry.seconds - entry.spent.get(usage.fact, 0)) for entry, share, usage in used)

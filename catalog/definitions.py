@@ -121,7 +121,7 @@ class DataDirectory:
 
     def save(self, definitions: Iterable[Definition]) -> None:
         document = _Document(format=FORMAT, caches=list(definitions))
-        self._replace(self._file, document.model_dump_json(indent=2, exclude_none=True))
+        self.replace(self._file, document.model_dump_json(indent=2, exclude_none=True))
 
     def instance(self) -> str:
         """Twelve hex digits that tell this directory from any other. They are drawn when first asked for."""
@@ -130,7 +130,7 @@ class DataDirectory:
             with suppress(FileNotFoundError):
                 if re.fullmatch("[0-9a-f]{12}", known := file.read_text(errors="replace").strip()):
                     return known
-            self._replace(file, drawn := secrets.token_hex(6))
+            self.replace(file, drawn := secrets.token_hex(6))
         except OSError as error:
             raise DataDirectoryError(f'cannot use "{file}": {error.strerror}') from error
         return drawn
@@ -144,7 +144,7 @@ class DataDirectory:
             time.sleep(0.01)
         raise BlockingIOError
 
-    def _replace(self, target: Path, text: str) -> None:
+    def replace(self, target: Path, text: str) -> None:
         """Replace a file atomically and durably: a crash leaves the old file or the new one."""
         scratch = target.with_suffix(".new")
         with scratch.open("w", encoding="utf-8") as file:

@@ -15,6 +15,8 @@ LISTED_VALUE = 3e-6  # A value that PostgreSQL lists for the engine.
 LIVE_TABLE, LIVE_ROW = 0.04, 1e-7  # A table read in PostgreSQL is dear, as a commit can then void the answer.
 MIRROR = 0.01  # After a change to any dimension, a query of a mirror waits for a merge.
 
+MAX_PARTIAL_ROWS = 250_000  # That one statement may hand to PostgreSQL.
+
 _TEST_ROW, _LOOKUP_ROW = 2e-9, 3e-9  # For each conditional measure, and each key that is looked up.
 _SORTED_PAIR = 1e-7  # Two rows that a join compares by more than equality, and that a window or a LIMIT then sorts.
 _MOST_SECONDS, _MOST_SCANS = 10, 500  # For such joins. Past both, PostgreSQL may well have an index that is faster.

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from catalog.types import Kind
 from rewriter.logical.nodes import Aggregate, Call, Cast, Construct, Expr, Number, Operator, Query, Ref, Syntax
@@ -41,6 +41,9 @@ _OF_BOOLEANS = {Op.MIN: "bool_and", Op.MAX: "bool_or"}
 _FIRST_AFTER = {Op.GREATER_OR_EQUAL: 0, Op.LESS: 0, Op.GREATER: 1, Op.LESS_OR_EQUAL: 1}
 
 
+Home: TypeAlias = tuple[str, ...]  # A cache's name, then its roles'. A demand holds for any build that has these.
+
+
 class Key(NamedTuple):
     column: Ref
     grain: int = EXACT  # In microseconds. Each of `GRAINS` is a multiple of all finer ones.
@@ -52,20 +55,32 @@ class Demand:
     measures: frozenset[Aggregate]
     shares: frozenset[tuple[Ref, float]]  # For each column, the share of rows that pass its filter.
 
+    def on(self, cache: WideTable) -> "Demand | None":
+        """The demand with the types that its columns have in this build of its cache. None if one is gone."""
+        held = {column: column for column in cache.stored}
+        if not refs(*self.measures, *(key.column for key in self.keys)) <= held.keys():
+            return None
+        keys = frozenset(Key(held[column], grain) for column, grain in self.keys)
+        return Demand(keys, frozenset(substitute(each, held) for each in self.measures), self.shares)
+
+
+def home_of(cache: WideTable) -> Home:
+    return cache.name, *(role.name for role in cache.schema.roles)
+
 
 def finest(keys: Iterable[Key]) -> frozenset[Key]:
     """The finest key of each column."""
     return frozenset({key.column: key for key in sorted(keys, key=lambda key: -key.grain)}.values())
 
 
-def demands_of(plan: Plan, query: Query) -> Iterator[tuple[WideTable, Demand]]:
+def demands_of(plan: Plan, query: Query) -> Iterator[tuple[Home, Demand]]:
     """What a plan demands of each cache. An aggregate cache gets no demand: its roll-ups are its definition."""
     for reduction in plan.reductions:
         for cache in (each for each in plan.caches if not each.schema.grouping):
             for part in reduction.query.queries():
                 if part.table == cache.table and part.grouped and not part.joins:
                     with suppress(Inexact):
-                        yield cache, _Reader(cache, reduction, query).demand(part)
+                        yield home_of(cache), _Reader(cache, reduction, query).demand(part)
 
 
 class _Reader:

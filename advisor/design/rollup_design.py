@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from advisor.design.demands import EXACT, GRAINS, Demand, Key, finest
 from advisor.design.spelling import expression
-from advisor.design.wide_design import BULKY, FEW_VALUES
+from advisor.design.wide_design import BULKY, FEW_VALUES, LARGEST_ROLLUP
 from catalog.types import Kind
 from rewriter.logical.nodes import Aggregate, Call, Expr, Ref, String
 from rewriter.logical.trees import refs, substitute
@@ -15,7 +15,7 @@ from rewriter.matching.cache_schema import RollupSchema, WideTable
 from rewriter.physical.clustering import best_order, rows_scanned
 
 MAX_ROLLUPS = 48
-LEAST_CALLS = 1.5  # Twice, and lately.
+RECURRING_CALLS, LEAST_CALLS = 2, 1.5  # A statement recurs if it has come twice, and lately.
 
 _VALUE_SECONDS = 1e-9  # The engine's time to read one column of one row.
 _LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE = 0.0004, 0.4  # The least that a roll-up must save each call.
@@ -26,6 +26,7 @@ _KEY_BYTES, _TEXT_BYTES, _MEASURE_BYTES = 1, 25, 5  # For each row, compressed.
 _MERGE_SECONDS, _MERGE_ROW_SECONDS = 0.01, 5e-9
 _MAINTENANCE_SHARE = 0.2  # The share of a core that maintaining all of a cache's roll-ups may take.
 _TENURE = 2  # An existing roll-up yields only to one that is this much better.
+_SLACK = 1.2
 _ORIGIN = "1000-01-01 00:00+00"
 
 
@@ -70,7 +71,7 @@ class Chooser:
 
         Those that exist have their names.
         """
-        existing = [self._existing(each) for each in self.cache.schema.rollups]
+        existing = list(filter(self._is_small, map(self._existing, self.cache.schema.rollups)))
         wanted = [each for each, calls in self.calls.items() if calls >= LEAST_CALLS and self._gains(each, existing)]
         added = [self._superseding(each, existing) for each in self._shared(wanted)]
         added = [each for each in added if not is_refused(each)]
@@ -110,7 +111,13 @@ class Chooser:
     def _gains(self, demand: Demand, existing: Sequence[RollupDesign]) -> bool:
         now = self._best_seconds(demand, existing)
         least = max(_LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE * now)
-        return now > least and now - self._seconds(self._design([demand]), demand) >= least
+        return (
+            now > least and self._is_small(own := self._design([demand])) and now - self._seconds(own, demand) >= least
+        )
+
+    def _is_small(self, design: RollupDesign) -> bool:
+        """Whether a roll-up folds enough rows. One that exists has some slack, as its size was only estimated."""
+        return design.rows <= LARGEST_ROLLUP * self.cache.rows * (_SLACK if design.name else 1)
 
     def _shared(self, demands: Iterable[Demand]) -> list[RollupDesign]:
         """Roll-ups for these demands.
@@ -128,7 +135,8 @@ class Chooser:
             nearest = sorted(shared, key=lambda other: (len(demand.keys.difference(other.keys)), other.rows))
             for other in nearest[:_NEIGHBOURS]:
                 both = self._design(members := [*shared[other], demand])
-                if both.size <= other.size + own.size and all(is_tolerable(both, each) for each in members):
+                is_compact = both.size <= other.size + own.size and self._is_small(both)
+                if is_compact and all(is_tolerable(both, each) for each in members):
                     del shared[other]
                     shared.setdefault(both, []).extend(members)
                     break

@@ -1,7 +1,8 @@
-"""Names as a person would write them in a statement to paste."""
+"""Names as a person would write them in a statement to paste, and digests for texts that must not be stored."""
 
 import re
 from collections.abc import Container, Sequence
+from hashlib import sha256
 
 import postgast
 from postgast import pg_query_pb2 as pg
@@ -12,6 +13,10 @@ from rewriter.logical.nodes import Expr, Token
 from rewriter.logical.trees import refs, substitute
 
 _MOST_BYTES = 56  # The longest name, before a number is added.
+
+
+def digest(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:32]
 
 
 def identifier(name: str) -> str:

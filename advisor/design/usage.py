@@ -9,6 +9,7 @@ from catalog.types import TIMES
 from rewriter.definition.stored_expressions import storable_parts
 from rewriter.logical.join_graph import equated, equivalence_classes, normalise
 from rewriter.logical.nodes import (
+    Aggregate,
     Call,
     Construct,
     Expr,
@@ -19,14 +20,28 @@ from rewriter.logical.nodes import (
     Ref,
     Scan,
     Select,
+    SetCall,
     String,
     Syntax,
+    Volatile,
+    WindowCall,
 )
-from rewriter.logical.trees import children, is_aggregation, is_constant, refs, substitute, uncast, walk
+from rewriter.logical.trees import (
+    aggregates,
+    children,
+    free_relations,
+    is_aggregation,
+    rebuild,
+    refs,
+    substitute,
+    uncast,
+    walk,
+)
 from rewriter.lowering.session_inputs import SessionInputs
 from rewriter.matching.cache_schema import CacheSchema
 
 BOUND = 0  # Stands for a range filter, in place of a number of values.
+_ADDITIVE = ("count", "sum", "avg", "min", "max", "bool_and", "bool_or", "every")
 _SOME_VALUES = 3  # How many values an array is assumed to have.
 
 
@@ -46,10 +61,12 @@ class Usage:
     fact: int
     columns: frozenset[Place]
     filters: tuple[tuple[Place, int], ...]  # Each with how many values pass, or BOUND.
+    keys: frozenset[Place] | None  # That a roll-up would need, roughly. None if the select does not aggregate.
     expressions: frozenset[Expr] = frozenset()  # Those that a cache might store. The fact is their relation 0.
+    grouped_by: frozenset[Expr] = frozenset()  # Those of them that are in its GROUP BY.
 
 
-def usages(query: Query, session_inputs: SessionInputs) -> list[Usage]:
+def usages_of(query: Query, session_inputs: SessionInputs) -> list[Usage]:
     """A statement's usage of each fact. Empty if it only lists rows, as a cache would have to hand them all back."""
     selects = [node for node in walk(query) if isinstance(node, Select)]
     if not any(is_aggregation(each) or each.distinct is not None or each.tail.limit for each in selects):
@@ -83,6 +100,9 @@ def _in_select(select: Select, used: set[Ref], session_inputs: SessionInputs) ->
     conditions = [each for group in groups for each in group.conditions]
     conditions += [each for group in groups for join in group.full_joins for each in join.on]
     equal = equivalence_classes(map(equated, conditions))
+    whole = (each for each in aggregates(select) if each.distinct or each.call.name not in _ADDITIVE)
+    keyed = refs(*select.group_by, *whole, *(each for each in conditions if not equated(each)))
+    row_local = rebuild(select, _as_arguments)
     waiting = sorted((scan for group in groups for scan in group.scans), key=lambda scan: -scan.table.rows)
     while waiting:
         paths: dict[Scan, Path] = {(fact := waiting.pop(0)): ()}
@@ -96,21 +116,42 @@ def _in_select(select: Select, used: set[Ref], session_inputs: SessionInputs) ->
             paths[waiting.pop(at)] = path
         by_id = {scan.id: path for scan, path in paths.items()}
         tests = (test for test in map(_test, conditions) if test and test[0].relation in by_id)
+        keys = frozenset((by_id[each.relation], each.name) for each in keyed if each.relation in by_id)
         yield Usage(
             fact.table.oid,
             frozenset((by_id[column.relation], column.name) for column in used if column.relation in by_id),
             tuple(((by_id[column.relation], column.name), values) for column, values in tests),
-            frozenset(_calls(select, fact.id, session_inputs)),
+            keys if is_aggregation(select) else None,
+            frozenset(_calls(row_local, fact.id, session_inputs)),
+            frozenset(call for key in select.group_by for call in _calls(key, fact.id, session_inputs)),
         )
 
 
 def _calls(node: Node, fact: int, session_inputs: SessionInputs) -> Iterator[Expr]:
-    """The largest function calls that a cache might store. None has a quoted literal, as definitions are shown."""
+    """The largest function calls that a cache might store.
+
+    Definitions are stored and shown, so the only quoted literals that one may have are separators, such as '/'.
+    """
     for part in storable_parts(node, session_inputs, fact):
-        if isinstance(part, Call) and not any(isinstance(each, String) for each in walk(part)):
+        if isinstance(part, Call) and not any(map(_may_be_data, walk(part))):
             yield substitute(part, {column: replace(column, relation=0) for column in refs(part)})
         else:
             yield from (call for child in children(part) for call in _calls(child, fact, session_inputs))
+
+
+def _as_arguments(node: Node) -> Node | None:
+    """Leave only the arguments of a call that is no function of one row, and would pass for one on its own."""
+    if isinstance(node, Aggregate | WindowCall | SetCall | Volatile):
+        parts = (
+            *node.call.args,
+            *(each for each in children(node) if isinstance(each, Expr) and each is not node.call),
+        )
+        return Construct(Syntax.ROW, tuple(rebuild(each, _as_arguments) for each in parts))
+    return None
+
+
+def _may_be_data(node: Node) -> bool:
+    return isinstance(node, String) and any(map(str.isalnum, node.value))
 
 
 def _join(parent: Scan, scan: Scan, equal: Mapping[Ref, list[Ref]]) -> tuple[int, Pairs] | None:
@@ -137,13 +178,18 @@ def _may_be_dimension(table: Table, parent: Table) -> bool:
     return table.rows < parent.rows and table.oid not in {key.target for key in parent.foreign_keys}
 
 
+def _is_fixed(operand: Node) -> bool:
+    """Whether an operand is the same for all rows: a constant, or a subquery that can be asked first."""
+    return not free_relations(operand)
+
+
 def _test(condition: Expr) -> tuple[Ref, int] | None:
     match condition:
-        case Operator("=" | "<" | "<=" | ">" | ">=" as name, (a, b)) if is_constant(a) or is_constant(b):
-            value, values = b if is_constant(a) else a, 1 if name == "=" else BOUND
-        case Construct(Syntax.IN, (value, *items)) if all(map(is_constant, items)):
+        case Operator("=" | "<" | "<=" | ">" | ">=" as name, (a, b)) if _is_fixed(a) or _is_fixed(b):
+            value, values = b if _is_fixed(a) else a, 1 if name == "=" else BOUND
+        case Construct(Syntax.IN, (value, *items)) if all(map(_is_fixed, items)):
             values = len(items)
-        case Quantified("=", "ANY", value, Expr() as array) if is_constant(array):
+        case Quantified("=", "ANY", value, candidates) if _is_fixed(candidates):
             values = _SOME_VALUES
         case Construct(Syntax.OR, args):
             tests = list(filter(None, map(_test, args)))

@@ -10,20 +10,24 @@ from advisor.design.usage import BOUND, Path, Place, Step, Usage, paths_of, plac
 from catalog.definitions import Definition
 from catalog.statistics import ColumnStatistics, Statistics
 from catalog.tables import Catalog, Column, Table
-from catalog.types import Kind
+from catalog.types import TIMES, Kind
 from rewriter.definition.define import MAX_ROLES
-from rewriter.definition.stored_expressions import expression_sql
 from rewriter.logical.nodes import Expr, Ref
 from rewriter.logical.trees import refs
 from rewriter.matching.cache_schema import CacheSchema
 from rewriter.physical.clustering import BOUND_SHARE, best_order, rows_scanned
 
+LARGEST_ROLLUP = 0.5  # As a share of the fact's rows.
 FEW_VALUES, _SHORT = 5_000, 64  # Such text is held as codes.
 _SMALL_TABLE_ROWS = 500  # In such a table, even a name that is unique is something to group by.
 _MOST_UNSEEN_COLUMNS, _MOST_EXPRESSIONS = 100, 16
 _UNKNOWN = ColumnStatistics(math.inf, 32)
 BULKY = (Kind.TEXT, Kind.CHAR, Kind.UUID, Kind.OPAQUE)
 _TEXT_COMPRESSION = 0.6
+_LEAST_FACT_ROWS = 5_000  # PostgreSQL reads fewer in the time that any cache takes to answer.
+_SOME_BUCKETS = 1_000  # Of a timestamp, in a roll-up.
+_UNSEEN_RANGES = 0.2  # The weight in the clustering of ranges of time that are yet to come, beside all that was seen.
+_WITH_A_ROLLUP = 0.05  # The weight in the clustering of a statement that will read the wide table little.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,7 @@ class Designer:
 
     @property
     def may_cache(self) -> bool:
-        return self._may_join(())
+        return self.fact.rows >= _LEAST_FACT_ROWS and self._may_join(())
 
     def is_fact_of(self, definition: Definition) -> bool:
         """Whether a definition that the advisor made is of this fact."""
@@ -68,7 +72,7 @@ class Designer:
         return {
             expr
             for expr, read in places.items()
-            if all(self._may_hold(*place) for place in read) and max(map(self._distinct, read)) > FEW_VALUES
+            if all(self._may_hold(*place) for place in read) and max(map(self.distinct, read)) > FEW_VALUES
         }.difference(*map(_expressions, schemas))
 
     def design(
@@ -86,15 +90,12 @@ class Designer:
         unseen = [place for place in everything if place not in seen and self._is_cheap(*place)]
         held = seen.union(unseen[:_MOST_UNSEEN_COLUMNS])
         columns = [place for place in everything if place in held]
-        filters = [(calls, self._shares(usage)) for calls, usage in used]
-        values = {place: self._distinct(place) for place in columns if any(place in shares for _, shares in filters)}
         kept = (each for each in _expressions(old) if all(((), c.name) in held for c in refs(each))) if old else ()
-        stored = list(dict.fromkeys([*kept, *sorted(expressions, key=expression_sql)]))[:_MOST_EXPRESSIONS]
-        order = best_order(self.fact.rows, values, filters)
-        return WideDesign({path: names[path] for path in paths}, columns, order, stored)
+        stored = list(dict.fromkeys([*kept, *expressions]))[:_MOST_EXPRESSIONS]
+        return WideDesign({path: names[path] for path in paths}, columns, self._order(used, columns), stored)
 
     def rows_scanned(self, order: Iterable[Place], usage: Usage) -> float:
-        return rows_scanned(self.fact.rows, [(place, self._distinct(place)) for place in order], self._shares(usage))
+        return rows_scanned(self.fact.rows, [(place, self.distinct(place)) for place in order], self._shares(usage))
 
     def size(self, design: WideDesign) -> int:
         """The estimated bytes of the wide table and the mirrors."""
@@ -120,6 +121,25 @@ class Designer:
 
     def table(self, path: Path) -> Table:
         return self.catalog[path[-1].table] if path else self.fact
+
+    def _order(self, used: Sequence[tuple[float, Usage]], columns: Sequence[Place]) -> tuple[Place, ...]:
+        """The clustering. It is mostly for the statements that can have no roll-up, and leans towards a time."""
+        filters = [(n * (_WITH_A_ROLLUP if self._may_roll_up(each) else 1), self._shares(each)) for n, each in used]
+        filtered = {place for _, shares in filters for place in shares}
+        if times := [place for place in columns if not place[0] and self.fact.column(place[1]).type.kind in TIMES]:
+            filtered.add(time := max(times, key=lambda place: (place in filtered, self.distinct(place))))
+            filters.append((_UNSEEN_RANGES * sum(weight for weight, _ in filters), {time: BOUND_SHARE**2}))
+        values = {place: self.distinct(place) for place in columns if place in filtered}
+        return best_order(self.fact.rows, values, filters)
+
+    def _may_roll_up(self, usage: Usage) -> bool:
+        """Whether a usage's keys make few enough groups. The columns of one dimension are taken to be a hierarchy."""
+        values: dict[object, float] = {}
+        for path, name in (place for place in usage.keys or () if self._may_hold(*place)):
+            is_moment = self.table(path).column(name).type.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+            own = min(self.distinct((path, name)), _SOME_BUCKETS if is_moment else math.inf)
+            values[path[:1] or name] = max(own, values.get(path[:1] or name, 1))
+        return usage.keys is not None and math.prod(values.values()) <= LARGEST_ROLLUP * self.fact.rows
 
     def _with_key_graph(self, seen: set[Path]) -> list[Path]:
         """The paths that were seen, and the shortest path to each further table that foreign keys reach."""
@@ -168,7 +188,7 @@ class Designer:
     def _shares(self, usage: Usage) -> dict[Place, float]:
         shares: dict[Place, float] = {}
         for place, values in (each for each in usage.filters if self._may_hold(*each[0])):
-            share = BOUND_SHARE if values == BOUND else min(values / self._distinct(place), 1)
+            share = BOUND_SHARE if values == BOUND else min(values / self.distinct(place), 1)
             shares[place] = shares.get(place, 1) * share
         return shares
 
@@ -176,9 +196,9 @@ class Designer:
         found = self._statistics(place)
         if found.distinct > FEW_VALUES and self.table(place[0]).column(place[1]).type.kind in BULKY:
             return found.width * _TEXT_COMPRESSION
-        return min(math.log2(self._distinct(place) + 1) / 8 + 0.1, found.width)
+        return min(math.log2(self.distinct(place) + 1) / 8 + 0.1, found.width)
 
-    def _distinct(self, place: Place) -> float:
+    def distinct(self, place: Place) -> float:
         return max(min(self._statistics(place).distinct, self.table(place[0]).rows), 1)
 
     def _statistics(self, place: Place) -> ColumnStatistics:

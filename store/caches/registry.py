@@ -49,7 +49,7 @@ class Store:
         self.creating: dict[str, Cache] = {}
         self.generation = 0  # Counts the changes to the set of caches, their versions and their roll-ups.
         self.declared: set[str] = set()  # The caches that the settings define. They are never saved.
-        self._directory = directory
+        self.directory = directory
         self._feed = Feed(upstream, options, directory.path, self._save_bookmark)
         self._builder = Builder(upstream, backend, self._feed, self._versions)
         self.freshness = Freshness(self._feed, backend)
@@ -275,7 +275,7 @@ class Store:
         """Save the definitions with one replaced or removed. This blocks, so no cancel can part file from memory."""
         definitions = {key: cache.definition for key, cache in self.caches.items()} | {name: definition}
         try:
-            self._directory.save(each for key, each in definitions.items() if each and key not in self.declared)
+            self.directory.save(each for key, each in definitions.items() if each and key not in self.declared)
         except OSError as error:
             raise PgError(SqlState.IO_ERROR, f"could not save the cache definitions: {error.strerror}") from error
 

@@ -1,0 +1,42 @@
+"""Telling when a burst of news is over, such as the first refresh of a dashboard.
+
+What is designed in the middle of one knows only some of its statements, and building it slows the rest.
+"""
+
+import math
+import time
+from collections.abc import Awaitable, Callable
+
+_QUIET_SECONDS = 1
+_LONGEST_STATEMENT_SECONDS = 30
+_LONGEST_BURST_SECONDS = 300
+_MOST_REPEATS = 10
+
+
+class Burst:
+    def __init__(self) -> None:
+        self._began = self._latest = -math.inf
+        self._news = self._repeats = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._news)
+
+    def note_news(self) -> None:
+        self._latest = time.monotonic()
+        self._began = self._began if self._news else self._latest
+        self._news, self._repeats = self._news + 1, 0
+
+    def note_repeat(self) -> None:
+        self._repeats += 1
+
+    async def is_over(self, is_reading: Callable[[], Awaitable[bool]] | None) -> bool:
+        """Whether the news has paused. A statement is seen only once it has ended, so `is_reading` tells of others."""
+        now, news = time.monotonic(), self._news
+        if news and now - self._began < _LONGEST_BURST_SECONDS:
+            if now - self._latest < _QUIET_SECONDS:
+                return False
+            may_go_on = self._repeats <= min(news, _MOST_REPEATS) and now - self._latest < _LONGEST_STATEMENT_SECONDS
+            if may_go_on and is_reading and await is_reading():
+                return False
+        self._news -= news
+        return not self._news

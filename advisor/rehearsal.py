@@ -1,0 +1,136 @@
+"""Planning the workload's statements without waiting for them to come again. No such plan is ever run.
+
+A rehearsal on caches that are only imagined shows whether any cache could serve a statement. One on a new cache shows
+which roll-ups it will ask for. The session is not at hand, so its time zone is taken to be the usual one, and its
+parameters have stand-ins. The statement's own next plan corrects what that gets wrong.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from advisor.analyze import evaluate, read_zone
+from advisor.design.demands import demands_of, home_of
+from advisor.design.imagined import imagined, least_seconds
+from advisor.design.rollup_design import LEAST_CALLS
+from advisor.design.stand_ins import guessed_type
+from advisor.findings import Findings
+from advisor.workload import Entry, Workload
+from catalog.introspect import Connection
+from pgwire.errors import PgError
+from rewriter import pipeline
+from rewriter.binder.context import Bound
+from rewriter.definition.grouping_sets import whole_cache
+from rewriter.logical.nodes import Expr
+from rewriter.lowering.session_inputs import SessionInputs, TraitWanted, ZoneWanted, session_requests
+from rewriter.matching.cache_schema import WideTable
+from rewriter.physical.calendar import Zone
+from rewriter.planner import AnswerWanted, Plan
+from rewriter.refusal import Refusal
+from store.caches.registry import Store
+from store.postgres.conninfo import as_pg_errors
+
+_MOST_SECONDS = 10  # At a time. The rest wait for the next round.
+_YIELD = 2  # While statements are coming, it rests this many times as long as it plans.
+_MOST_ZONES = 64
+
+
+class Rehearsals:
+    def __init__(self, store: Store, workload: Workload, findings: Findings) -> None:
+        self._store, self._workload, self._findings = store, workload, findings
+        self._usual_zone = ""
+        self._zones: dict[ZoneWanted, Zone | None] = {}
+
+    async def on_imagined_caches(self, entry: Entry) -> None:
+        """Find how fast a statement could be with a cache made for it on each of its facts, and what those must store.
+
+        It keeps the benefit of any doubt.
+        """
+        entry.least_seconds, dialect = 0, self._store.backend.dialect
+        designers = [self._findings.designer(fact) for fact in {usage.fact for _, usage in entry.usages}]
+        if (bound := entry.bound) is None:
+            return
+        caches, opaque = [], set[Expr]()
+        for designer in (each for each in designers if each.may_cache):
+            used = [(1.0, usage) for _, usage in entry.usages if usage.fact == designer.fact.oid]
+            caches.append(await asyncio.to_thread(imagined, designer, designer.design(used, None), dialect))
+            lowering = whole_cache(caches[-1], SessionInputs(can_ask=True), dialect.CAPABILITIES).lowering
+            for expr in (expr for _, usage in used for expr in designer.unstored(usage, ())):
+                with suppress(ZoneWanted, TraitWanted):
+                    opaque |= set() if lowering.lower(expr) else {expr}
+        entry.opaque = frozenset(opaque)
+        async with self._store.upstream.connection() as (connection, _):
+            outcome = await self._plan(connection, bound, caches, stops_at_questions=True)
+        if isinstance(outcome, Refusal):
+            entry.least_seconds = math.inf
+        elif outcome:
+            entry.partial_rows = max((each.rows_out for each in outcome.reductions), default=0)
+            entry.least_seconds = 0 if opaque else least_seconds(outcome)
+
+    async def on_new_caches(self) -> None:
+        """Guess the demands of the statements that recur, and have had no plan yet on the caches of their facts."""
+        built = [each.version.wide for each in self._store.caches.values() if each.version and each.definition.enabled]
+        homes, tables, waiting = set(map(home_of, built)), {each.table for each in built}, []
+        for entry in sorted(self._workload.entries.values(), key=lambda each: -each.calls * each.slowest):
+            caches = [each for each in built if each.schema.roles[0].table.oid in entry.names]
+            demanded = {home for demands in entry.demanded for home, _ in demands}
+            is_known = (entry.tables and tables.issuperset(entry.tables)) or (demanded and demanded <= homes)
+            is_new = not entry.rehearsed_on.issuperset(each.table for each in caches)
+            if entry.bound and entry.calls >= LEAST_CALLS and is_new and not (is_known or entry.is_hopeless):
+                waiting.append((entry, entry.bound, caches))
+        if not waiting:
+            return
+        deadline = time.monotonic() + _MOST_SECONDS
+        async with self._store.upstream.connection() as (connection, _):
+            for entry, bound, caches in waiting:
+                if (started := time.monotonic()) > deadline:
+                    self._workload.has_news = True
+                    break
+                entry.rehearsed_on = frozenset(each.table for each in caches)
+                if not entry.unread and isinstance(plan := await self._plan(connection, bound, caches), Plan):
+                    entry.guessed = await asyncio.to_thread(frozenset, demands_of(plan, bound.query))
+                if any(each.seen_at > started for each in self._workload.entries.values()):
+                    await asyncio.sleep(_YIELD * (time.monotonic() - started))
+
+    async def _plan(
+        self, connection: Connection, bound: Bound, caches: Sequence[WideTable], *, stops_at_questions: bool = False
+    ) -> Plan | Refusal | None:
+        """None if there is no telling: a constant or a zone is invalid here, or the plan rests on a question."""
+        upstream, requests = self._store.upstream, session_requests(bound.query)
+        self._usual_zone = self._usual_zone or (await upstream.usual_settings())["TimeZone"]
+        try:
+            with as_pg_errors():
+                inputs = SessionInputs(
+                    await evaluate(connection, requests.constants.outputs, bound.query, self._usual_zone),
+                    {each: guessed_type(each).oid for each in requests.types.outputs},
+                    user_routines=bound.effects.user_routines,
+                    zones=dict(self._zones),
+                    can_ask=True,
+                    collation=upstream.collation,
+                    user_casts=bound.effects.user_casts,
+                )
+                while True:
+                    engine = self._store.backend.dialect.CAPABILITIES
+                    match outcome := await asyncio.to_thread(pipeline.plan, bound, caches, inputs, engine):
+                        case Plan():
+                            return outcome
+                        case AnswerWanted():
+                            if stops_at_questions:
+                                return None
+                            inputs = replace(inputs, can_ask=False)
+                        case ZoneWanted():
+                            zone = await read_zone(connection, outcome, self._usual_zone)
+                            inputs = replace(inputs, zones={**inputs.zones, outcome: zone})
+                            self._zones = dict(inputs.zones) if len(inputs.zones) < _MOST_ZONES else {}
+                        case TraitWanted():
+                            trait = await upstream.trait(outcome.collation, outcome.name)
+                            inputs = replace(inputs, traits={**inputs.traits, outcome: trait})
+        except Refusal as refusal:
+            return refusal
+        except (PgError, RecursionError):
+            if connection.is_closed():
+                raise
+            return None
