@@ -4,13 +4,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 
+import pyarrow
+
 from rewriter.matching.cache_schema import Rollup
 from rewriter.physical.clustering import BLOCK_ROWS
 from rewriter.physical.documents import with_paths_below
 from rewriter.physical.nodes import EngineQuery, Nested
 from rewriter.physical.parameters import Arguments, bound
 from store.engine import dialect
-from store.engine.database import Columns, Job, ResultTooLarge, Rows, count
+from store.engine.database import Columns, Job, ResultTooLarge, Rows, Session, count, registered
 from store.engine.standard_sql import Portable
 from store.maintenance.backend import Backend, Merged, Progress, guard_of
 from store.maintenance.decode import Decoder
@@ -22,6 +24,7 @@ from store.replication.spool import Transaction
 from store.schema.backend_session import BackendSession
 from store.schema.join_sql import Joins
 from store.schema.layout import Layout
+from store.schema.long_values import Headroom, measure
 from store.schema.mirror import Mirror
 from store.schema.shreds import Shreds
 from store.schema.version import CacheVersion
@@ -97,10 +100,27 @@ class EmbeddedBackend(Backend):
         """The embedded engine is always reachable."""
 
     async def copy_in(self, scanner: Scanner, mirror: Mirror, rows: int, progress: Progress) -> int:
-        select = converted_sql(mirror)
+        select, allowance = converted_sql(mirror), self.engine.vector_bytes
+        headroom = Headroom(allowance)
+
+        def append(decode: Callable[[], pyarrow.Table], session: Session) -> int:
+            nonlocal headroom
+            headroom = headroom.less(mirror, batch := decode(), allowance, is_dimension=False)
+            with registered(session, {"batch": batch}):
+                session.execute(f"INSERT INTO {mirror.name} {select}")
+            if headroom.bytes < 0:
+                headroom = measure(session, [mirror], (), allowance)
+            return batch.num_rows
+
+        async def take(decode: Callable[[], pyarrow.Table]) -> int:
+            return await self.engine.load(partial(append, decode))
+
         await self.engine.execute(f"CREATE TABLE {mirror.name} AS WITH batch AS ({no_fields_sql(mirror)}) {select}")
-        append = partial(self.engine.append, f"INSERT INTO {mirror.name} {select}")
-        return await read_rows(scanner, mirror, append, lambda copied: progress(copied, rows))
+        return await read_rows(scanner, mirror, take, lambda copied: progress(copied, rows))
+
+    async def headroom(self, layout: Layout) -> Headroom:
+        mirrors, allowance = layout.mirrors.values(), self.engine.vector_bytes
+        return await self.engine.load(lambda session: measure(session, mirrors, layout.dimension_oids, allowance))
 
     async def finish_build(self, version: CacheVersion) -> None:
         """Reopen the file after a large build.
@@ -119,7 +139,7 @@ class EmbeddedBackend(Backend):
         decoder: Decoder,
         log: str | None,
     ) -> Merged:
-        return merge(txn, version, transactions, decoder, log)
+        return merge(txn, version, transactions, decoder, log, self.engine.vector_bytes)
 
     async def drop(self, is_unused: Callable[[str], bool]) -> None:
         """No table is held outside the embedded engine."""

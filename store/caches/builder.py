@@ -8,6 +8,7 @@ import asyncio
 import math
 import secrets
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -21,9 +22,8 @@ from catalog.sources import Sources, read_sources
 from catalog.tables import Table
 from pgwire.errors import PgError, SqlState, notice, sentence
 from rewriter.lowering.session_inputs import SessionInputs
-from rewriter.matching.cache_schema import CacheSchema
 from store.caches.maintainer import Maintainer
-from store.engine.database import EngineError, EngineUnreachable, Overflow, Session
+from store.engine.database import EngineError, EngineUnreachable, OutOfMemory, Overflow, Session
 from store.maintenance.backend import Backend
 from store.maintenance.versions import renumbered
 from store.materialize.manifest import BOOKMARK
@@ -42,6 +42,7 @@ from store.schema.backend_session import BackendSession
 from store.schema.column_profile import profile_columns
 from store.schema.computed_columns import chosen_columns, with_computed
 from store.schema.layout import Layout
+from store.schema.long_values import TableColumn, TooLong
 from store.schema.mirror import ComputedColumn, Mirror
 from store.schema.resolved_definition import (
     ResolvedDefinition,
@@ -79,7 +80,7 @@ class Builder:
 
         The caller must put the version among `versions` before it next awaits, or its tables may be swept.
         """
-        with _worded(f'could not build cache "{definition.name}"'):
+        with _worded(f'could not build cache "{definition.name}"'), _without_locals():
             await self.backend.check()
             deadline = time.monotonic() + _ALTERED_SECONDS
             for attempt, pause in enumerate(back_off(_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS), 1):
@@ -152,7 +153,7 @@ class Builder:
         return None
 
     async def sweep(self) -> None:
-        """Drop the tables of versions that were replaced, dropped or never finished."""
+        """Drop the tables of versions that were replaced, dropped or never finished, and give their memory back."""
         async with self._building:
             layouts = [version.layout for version in self._versions()]
             kept = {name for each in layouts for name in (each.table, *(m.name for m in each.mirrors.values()))}
@@ -160,6 +161,7 @@ class Builder:
             is_unused = partial(_is_unused, kept, rollups)
             await self.backend.engine.load(partial(_drop, is_unused))
             await self.backend.drop(is_unused)
+            await self.backend.engine.release_memory()
 
     async def _with_rollups(
         self, definition: Definition, layout: Layout, added: Collection[str]
@@ -245,6 +247,25 @@ class Builder:
         sources: Sources | None,
         on_snapshot: Callable[[Snapshot], None] = lambda _: None,
     ) -> CacheVersion:
+        """Build a version, and start again without any column whose values turn out to be too long."""
+        too_long: frozenset[TableColumn] = frozenset()
+        while True:
+            try:
+                return await self._build_without(too_long, definition, report, sources, on_snapshot)
+            except TooLong as error:
+                if definition.using or error.columns & too_long:  # A file needs all its columns, and a join its keys.
+                    raise
+                too_long |= error.columns
+                report(notice(f"starting again, as {error}"))
+
+    async def _build_without(
+        self,
+        too_long: frozenset[TableColumn],
+        definition: Definition,
+        report: Report,
+        sources: Sources | None,
+        on_snapshot: Callable[[Snapshot], None],
+    ) -> CacheVersion:
         """Load the mirrors from one snapshot, and derive the wide table from them.
 
         A version that will follow `sources` has mirrors of its own, as it merges at its own pace.
@@ -260,6 +281,7 @@ class Builder:
                 if found.keys() != sources.keys() or not all(found[oid].continues(sources[oid]) for oid in found):
                     raise Altered
                 resolved = resolved.as_streamed(sources)
+            resolved = resolved.without(too_long)
             session_inputs = await scanner.run(lambda connection: evaluate_constants(connection, definition, resolved))
             mirrors, checksums = {}, {}
             for table in resolved.tables:
@@ -268,30 +290,49 @@ class Builder:
                 shared = None
                 if not sources:
                     checksums[table.oid] = await self._checksum(scanner, table)
-                    shared = self._shared(blank, snapshot, checksums[table.oid])
-                mirrors[table.oid] = await self._mirror(scanner, blank, shared, resolved.schema, session_inputs, report)
+                    shared = self._shared(blank, snapshot, checksums[table.oid], resolved)
+                mirrors[table.oid] = await self._mirror(scanner, blank, shared, resolved, session_inputs, report)
             layout = Layout(definition.name, _name("wide"), resolved, mirrors, session_inputs, self.backend.dialect)
             layout = await scanner.run(partial(_with_zones, definition, layout))
-        order = ", ".join(map(resolved.schema.describe, resolved.schema.cluster_by))
-        report(notice("building the wide table" + (f", clustered by {order}" if order else "")))
-        codable = resolved.schema.columns if self.backend.codes_text else ()
-        layout = await self.backend.load(partial(derive, layout, codable))
+        headroom = await self.backend.headroom(layout)
+        layout = await self._derive(layout, report)
         file_columns = column_names(layout) if definition.using else ()
         version = CacheVersion(
-            layout, snapshot, built_at, layout.rows, groups=layout.rollup_rows, file_columns=file_columns
+            layout,
+            snapshot,
+            built_at,
+            layout.rows,
+            groups=layout.rollup_rows,
+            file_columns=file_columns,
+            headroom=headroom,
         )
         engine = self.backend.engine
         version = await engine.load(partial(renumbered, version)) if sources else replace(version, checksums=checksums)
         await self.backend.finish_build(version)
         return version
 
-    def _shared(self, blank: Mirror, snapshot: Snapshot, current: Checksum) -> Mirror | None:
+    async def _derive(self, layout: Layout, report: Report) -> Layout:
+        """Build the wide table, unsorted if need be: each of DuckDB's threads holds 122,880 rows of a sort at once."""
+        schema = layout.schema
+        order = ", ".join(map(schema.describe, schema.cluster_by))
+        report(notice("building the wide table" + (f", clustered by {order}" if order else "")))
+        try:
+            return await self.backend.load(partial(derive, layout, schema.columns if self.backend.codes_text else ()))
+        except OutOfMemory:
+            if not order:
+                raise
+        return await self._derive(replace(layout, resolved=layout.resolved.unsorted()), report)
+
+    def _shared(
+        self, blank: Mirror, snapshot: Snapshot, current: Checksum, resolved: ResolvedDefinition
+    ) -> Mirror | None:
         """A mirror with these very rows and columns, from another version that does not follow commits."""
         for version in self._versions():
             if version.checksums.get(blank.table.oid) == current and version.snapshot.same_server_run(snapshot):
                 mirror = version.layout.mirrors[blank.table.oid]
                 held = {(column.name, column.number, column.type) for column in mirror.columns}
-                if all((column.name, column.number, column.type) in held for column in blank.columns):
+                fits = all((blank.table.oid, name) not in resolved.too_long for name in mirror.stored)
+                if fits and all((column.name, column.number, column.type) in held for column in blank.columns):
                     return mirror
         return None
 
@@ -300,17 +341,18 @@ class Builder:
         scanner: Scanner,
         blank: Mirror,
         shared: Mirror | None,
-        schema: CacheSchema,
+        resolved: ResolvedDefinition,
         session_inputs: SessionInputs,
         report: Report,
     ) -> Mirror:
         """Profile and load a mirror, with its stored expressions if it is the fact's, unless `shared` has it all."""
-        capabilities = self.backend.dialect.CAPABILITIES
+        schema, capabilities = resolved.schema, self.backend.dialect.CAPABILITIES
 
         async def computed(profiled: Mirror) -> list[ComputedColumn]:
             if blank.table != schema.roles[0].table:
                 return []
-            return await chosen_columns(scanner, schema, profiled, session_inputs, capabilities)
+            chosen = await chosen_columns(scanner, schema, profiled, session_inputs, capabilities)
+            return [each for each in chosen if (blank.table.oid, each.name) not in resolved.too_long]
 
         if shared and not shared.failed and await computed(shared) == shared.computed:
             return shared
@@ -366,9 +408,25 @@ def _worded(message: str) -> Iterator[None]:
     except Overflow as error:
         hint = "Its numbers have at most 38 digits. Leave that expression out of the cache, or those rows."
         raise PgError(SqlState.NUMERIC_VALUE_OUT_OF_RANGE, message, detail=sentence(str(error)), hint=hint) from error
+    except TooLong as error:
+        hint = "Raise --engine-memory, or leave that column out of the cache."
+        raise PgError(SqlState.INSUFFICIENT_RESOURCES, message, detail=sentence(str(error)), hint=hint) from error
     except EngineError as error:
         hint = "Check the free space where the caches are kept, and the engine's memory."
         raise PgError(SqlState.INSUFFICIENT_RESOURCES, message, detail=sentence(str(error)), hint=hint) from error
+
+
+@contextmanager
+def _without_locals() -> Iterator[None]:
+    """Empty the frames of an error that passes. They hold rows that were being copied, and the error may be kept."""
+    try:
+        yield
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
 
 
 def _name(kind: str) -> str:

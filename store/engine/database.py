@@ -33,12 +33,14 @@ Columns = list[tuple[str | None, ...]]
 _Tuples = list[tuple[Any, ...]]
 
 MAX_RESULT_CHARACTERS = 16 << 20
+VECTOR_ROWS = 2_048  # DuckDB works on so many rows at a time.
+_VECTORS_IN_MEMORY = 16  # Each thread of each statement holds several copies of one.
 _FILES_PREFIX = "pgwide-engine-"
 _MOST_WAITING_QUERIES = 256
 _QUERY_THREADS = 8  # More than the cores, so that a few heavy queries leave room for light ones.
 _HAND_OVER_SECONDS = 0.0005
 _IDLE_WAIT_SECONDS = 1
-_BATCH_ROWS = 2_048
+_BATCH_ROWS = 256
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
@@ -73,6 +75,10 @@ class Overflow(EngineError):
 
     def __init__(self) -> None:
         super().__init__("a sum or another computed number is too large for the engine")
+
+
+class OutOfMemory(EngineError):
+    pass
 
 
 class ResultTooLarge(Exception):
@@ -110,7 +116,9 @@ class Engine:
         self.on_data_lost: Callable[[], None] = lambda: None
         self.on_open: Callable[[Session], None] = lambda _: None  # Lets a backend create tables of its own.
         self.keeps_files = True  # Whether the files stay after `close`.
+        self.vector_bytes = memory_limit // _VECTORS_IN_MEMORY  # What a table's values may take in one vector.
         self._directory, self._memory_limit = directory, memory_limit
+        pyarrow.set_memory_pool(pyarrow.system_memory_pool())  # Arrow's own keeps a heap for each thread.
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Condition()  # Guards the next three.
         self._database: Session | None = None
@@ -171,15 +179,9 @@ class Engine:
         """Close the file and open it again, if no one uses it at some moment soon. Later work waits for that."""
         await self._loop.run_in_executor(self.loader, self._reopen)
 
-    async def append(self, sql: str, decode: Callable[[], pyarrow.Table]) -> int:
-        """Run an INSERT that reads the view `batch`, and return its row count."""
-
-        def run(session: Session) -> int:
-            with registered(session, {"batch": (batch := decode())}):
-                session.execute(sql)
-            return batch.num_rows
-
-        return await self.load(run)
+    async def release_memory(self) -> None:
+        """Give the system what finished work has freed, and the C library would keep."""
+        await self._loop.run_in_executor(self.loader, pyarrow.system_memory_pool().release_unused)
 
     def _parsed(
         self, query: EngineQuery, guard: str | None, relations: Relations, session: Session
@@ -247,6 +249,9 @@ class Engine:
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
                 "perfect_ht_threshold": _DIRECTLY_ADDRESSED_BITS,
+                # Freed pages do not count against the limit, and without these two they would stay resident.
+                "allocator_background_threads": True,
+                "allocator_bulk_deallocation_flush_threshold": "32MiB",
                 "memory_limit": f"{self._memory_limit}B",
                 "temp_directory": str(files / "spill"),
             }
@@ -442,6 +447,8 @@ class Job(Generic[Result]):
                         self._running = None
         except duckdb.OutOfRangeException as error:
             raise Overflow from error
+        except duckdb.OutOfMemoryException as error:
+            raise OutOfMemory(str(error).partition("\n")[0]) from error
         except _QUOTING as error:
             raise EngineError(type(error).__name__) from error
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:

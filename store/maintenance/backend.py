@@ -18,6 +18,8 @@ from store.materialize.load import with_estimates
 from store.postgres.scanner import Scanner
 from store.replication.spool import Transaction
 from store.schema.backend_session import BackendSession
+from store.schema.layout import Layout
+from store.schema.long_values import Headroom
 from store.schema.mirror import Mirror
 from store.schema.version import CacheVersion
 
@@ -64,6 +66,10 @@ class Backend(ABC):
         if rows != expected_rows:
             raise EngineError(f"copied {rows} of the {expected_rows} rows of {mirror.table.qualified_name}")
         return await self.load(partial(with_estimates, mirror))
+
+    async def headroom(self, layout: Layout) -> Headroom:
+        """Raises TooLong unless the backend can join the layout's mirrors, whatever their order."""
+        return Headroom()
 
     async def finish_build(self, version: CacheVersion) -> None:
         await self.engine.checkpoint()

@@ -20,6 +20,7 @@ from store.replication.spool import Transaction
 from store.schema.backend_session import BackendSession
 from store.schema.join_sql import Joins
 from store.schema.layout import Layout
+from store.schema.long_values import measure
 from store.schema.mirror import LEAF, Mirror, same_row, select_list
 from store.schema.version import CacheVersion
 
@@ -27,10 +28,18 @@ _MOST_LISTED_ROWS, _MOST_LISTED_CHARACTERS = 10_000, 16 << 20
 
 
 def merge(
-    txn: BackendSession, version: CacheVersion, transactions: Sequence[Transaction], decoder: Decoder, log: str | None
+    txn: BackendSession,
+    version: CacheVersion,
+    transactions: Sequence[Transaction],
+    decoder: Decoder,
+    log: str | None,
+    vector_bytes: int,
 ) -> Merged:
-    """Make the next version, inside a transaction. The affected facts' identities go to the table `log`, if given."""
-    session, layout = txn.session, version.layout
+    """Make the next version, inside a transaction. The affected facts' identities go to the table `log`, if given.
+
+    Raises TooLong if a column's values no longer fit in `vector_bytes`. The cache must then be built without it.
+    """
+    session, layout, headroom = txn.session, version.layout, version.headroom
     only_new: dict[int, bool] = {}  # For each table that changed.
     for batch in decoder.batches(layout, transactions):
         if isinstance(batch, Truncation):
@@ -39,10 +48,14 @@ def merge(
         else:
             table, is_new = batch.mirror.table.oid, batch.only_new
             layout = admitted(layout, batch)
+            is_dimension = table in layout.dimension_oids
+            headroom = headroom.less(batch.mirror, batch.rows, vector_bytes, is_dimension=is_dimension)
             _stage(session, batch)
         gained_rows = _apply_staged(session, layout, layout.mirrors[table], only_new=is_new)
         if isinstance(batch, Changes):
             batch.check_growth(gained_rows)
+        if headroom.bytes < 0:
+            headroom = measure(session, layout.mirrors.values(), layout.dimension_oids, vector_bytes)
         only_new[table] = only_new.get(table, True) and is_new
     for column, dictionary in layout.dictionaries.items():
         if dictionary is not version.layout.dictionaries[column]:
@@ -66,7 +79,7 @@ def merge(
         if log:
             session.execute(f"INSERT INTO {log} SELECT {', '.join(layout.identity)} FROM affected")
     join_stats = recounted(txn, affected if affects_facts else None, layout, only_new)
-    dimensions = {role.table.oid for role in layout.schema.roles[1:]} & only_new.keys()
+    dimensions = layout.dimension_oids & only_new.keys()
     dimension_rows = {
         oid: listed_rows(session, layout.mirrors[oid], f"{layout.mirrors[oid].name}_differing") for oid in dimensions
     }
@@ -75,7 +88,7 @@ def merge(
     version = next_version(txn, version, layout, join_stats, added, removed, regroup)
     for (name,) in session.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall():
         session.execute(f"DROP TABLE temp.{name}")
-    return Merged(replace(version, unsorted=version.unsorted + added), dimension_rows)
+    return Merged(replace(version, unsorted=version.unsorted + added, headroom=headroom), dimension_rows)
 
 
 def delete_sql(table: str, keys: str, names: dict[str, str]) -> str:
@@ -121,7 +134,7 @@ def _apply_staged(session: Session, layout: Layout, mirror: Mirror, *, only_new:
     Also notes the facts as they now are, and the dimension rows that differ, both as they were and are.
     """
     names, new = {name: name for name in mirror.identity}, "FROM staged WHERE present"
-    if any(role.table == mirror.table for role in layout.schema.roles[1:]):
+    if mirror.table.oid in layout.dimension_oids:
         differing = f"{mirror.name}_differing"
         session.execute(f"""
             CREATE TEMP TABLE IF NOT EXISTS {differing} AS FROM staged LIMIT 0;

@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow
 import pyarrow.csv
 
-from catalog.introspect import Connection
 from catalog.types import Kind
 from store.postgres.scanner import Scanner
 from store.schema.backend_session import BackendSession
@@ -66,7 +65,7 @@ async def read_rows(
         chunk = bytearray()
 
     try:
-        async for whole_rows in scanner.slices(mirror.table, partial(_copy_out, ", ".join(fields.values())), pages):
+        async for whole_rows in scanner.copies(mirror.table, ", ".join(fields.values()), pages):
             chunk += whole_rows
             if len(chunk) >= _CHUNK_BYTES:
                 await hand_over()
@@ -77,17 +76,6 @@ async def read_rows(
             in_flight.cancel()
             await asyncio.gather(in_flight, return_exceptions=True)
     return rows
-
-
-async def _copy_out(fields: str, connection: Connection, rows: str) -> bytearray:
-    """Copy one slice into memory, so that the table's lock is not held while the engine works."""
-    received = bytearray()
-
-    async def receive(data: bytes) -> None:
-        received.extend(data)
-
-    await connection.copy_from_query(f"SELECT {fields} FROM {rows}", output=receive, format="csv")
-    return received
 
 
 def _parse(chunk: bytearray, types: Mapping[str, pyarrow.DataType]) -> pyarrow.Table:

@@ -27,6 +27,7 @@ from store.replication.feed import Bookmark
 from store.schema.column_profile import Profile
 from store.schema.digest import digest
 from store.schema.layout import Layout
+from store.schema.long_values import TableColumn
 from store.schema.mirror import ComputedColumn, Mirror
 from store.schema.resolved_definition import ResolvedDefinition, constants_of
 from store.schema.version import CacheVersion
@@ -86,6 +87,8 @@ class Manifest(_Record):
     join_stats: tuple[JoinStats, ...]
     computed: list[tuple[str, int, int, tuple[str, ...]]] = []  # The fact's: SQL, number, type and operands.
     failed: tuple[str, ...] = ()
+    too_long: frozenset[TableColumn] = frozenset()
+    is_unsorted: bool = False
     place: str = "duckdb"  # See `Backend.place`.
 
     def describes(self, definition: Definition) -> bool:
@@ -97,6 +100,7 @@ class Manifest(_Record):
 
         The default clustering follows estimates, so the stored one is kept.
         """
+        resolved = (resolved.unsorted() if self.is_unsorted else resolved).without(self.too_long)
         if _digest(resolved) != self.digest:
             return None
         columns = resolved.schema.columns
@@ -172,6 +176,8 @@ def save_manifest(
         join_stats=layout.join_stats,
         computed=[(each.name, each.number, each.type.oid, each.operands) for each in layout.mirror(0).computed],
         failed=layout.mirror(0).failed,
+        too_long=layout.resolved.too_long,
+        is_unsorted=layout.resolved.is_unsorted,
         place=place,
     )
     _put(session, layout.table, manifest)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -17,6 +17,7 @@ from rewriter.logical.trees import builtin
 from rewriter.lowering.aggregates import ROW_COUNT, whole_measure
 from rewriter.matching.rollup_match import rolled_up
 from rewriter.physical.nodes import EngineQuery, Form, Nested, Output, PhysicalType, Stored
+from store.engine.database import VECTOR_ROWS
 from store.engine.dialect import scalar_sql, to_text, type_sql
 from store.engine.standard_sql import NARROW_DIGITS
 from store.schema.backend_session import BackendSession
@@ -24,7 +25,7 @@ from store.schema.layout import Layout
 from store.schema.version import CacheVersion
 
 _DIRECTORY, _FILE = "parquet", "data.parquet"
-_BATCH_ROWS = 65_536
+_GROUP_ROWS, _GROUP_BYTES = 65_536, 32 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,17 +75,29 @@ def write_file(version: CacheVersion, path: Path, txn: BackendSession) -> None:
         for keys in grouping.sets if grouping else [None]:
             listed, nested = _select(version.layout, columns, keys)
             with txn.evaluated(nested) as relation:
-                batches = txn.session.sql(f"SELECT {listed} FROM {relation}").to_arrow_reader(_BATCH_ROWS)
+                batches = txn.session.sql(f"SELECT {listed} FROM {relation}").to_arrow_reader(VECTOR_ROWS)
                 schema = pyarrow.schema(map(_field, batches.schema, columns))
                 writer = writer or pyarrow.parquet.ParquetWriter(scratch, schema, compression="zstd")
-                for batch in batches:
-                    writer.write_batch(batch.cast(schema))
+                for group in _row_groups(batches):
+                    writer.write_table(group.cast(schema))
     finally:
         if writer:
             writer.close()
     with scratch.open("rb") as file:
         os.fsync(file.fileno())
     scratch.replace(path)
+
+
+def _row_groups(batches: Iterable[pyarrow.RecordBatch]) -> Iterator[pyarrow.Table]:
+    held, rows, size = [], 0, 0
+    for batch in batches:
+        held.append(batch)
+        rows, size = rows + batch.num_rows, size + batch.nbytes
+        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+            yield pyarrow.Table.from_batches(held)
+            held, rows, size = [], 0, 0
+    if held:
+        yield pyarrow.Table.from_batches(held)
 
 
 def _columns(layout: Layout) -> Iterator[_Column]:

@@ -44,9 +44,10 @@ class _Fetch:
 class Index:
     """A mirror's rows by key, as last merged. It lives on the event loop, and each merge must `forget` what changed."""
 
-    def __init__(self, backend: Backend, mirror: Mirror, columns: tuple[str, ...]) -> None:
+    def __init__(self, backend: Backend, mirror: Mirror, columns: tuple[str, ...], is_full: Callable[[], bool]) -> None:
         self.rows: _Groups = {}
         self.size = 0  # In bytes, roughly.
+        self._is_full = is_full
         self._fetches: list[_Fetch] = []
         self._backend, self._table, self._columns = backend, mirror.table.oid, columns
         self.values = picker(list(map(list(mirror.stored).index, columns)))
@@ -66,6 +67,8 @@ class Index:
         """Fetch the rows of these values' keys into `rows`. Raises Unindexed rather than fetch over `at_most`."""
         missing = {key: values for values in wanted if (key := self.key(values)) and key not in self.rows}
         if missing:
+            if self._is_full():
+                raise Unindexed
             mirror = version.layout.mirrors[self._table]
             columns = map(mirror.stored.__getitem__, self._columns)
             texts = dict(zip(columns, zip(*missing.values(), strict=True), strict=True))

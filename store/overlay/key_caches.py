@@ -11,6 +11,7 @@ from store.overlay.key_cache import Index, Unindexed
 from store.schema.version import CacheVersion
 
 _MAX_BYTES = 192 << 20
+_MOST_EXCESS_BYTES = 16 << 20  # Until the next merge, which lookups past this wait for.
 _WARM_UP_REST_SECONDS = 30
 
 
@@ -26,7 +27,7 @@ class Indexes:
 
     def get(self, table: int, columns: tuple[str, ...]) -> Index:
         if (table, columns) not in self._indexes:
-            self._indexes[table, columns] = Index(self._backend, self._mirrors[table], columns)
+            self._indexes[table, columns] = Index(self._backend, self._mirrors[table], columns, self._is_full)
         return self._indexes[table, columns]
 
     def warm_up(self) -> None:
@@ -50,6 +51,9 @@ class Indexes:
     @property
     def _room(self) -> int:
         return _MAX_BYTES - sum(index.size for index in self._of_links)
+
+    def _is_full(self) -> bool:
+        return sum(index.size for index in self._indexes.values()) > _MAX_BYTES + _MOST_EXCESS_BYTES
 
     async def _load_all(self) -> None:
         for index in list(self._cold):

@@ -12,6 +12,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import length_hint
 
 from pgwire.errors import PgError
 from pgwire.framing import ProtocolError
@@ -29,7 +30,7 @@ from store.schema.version import CacheVersion
 # Past these a merge is cheaper, and the event loop would be held up.
 MAX_CHANGES = 8_000
 _MAX_BYTES = 4 << 20
-_MAX_WIDE_ROWS = 30_000
+_MAX_WIDE_ROWS, _MAX_WIDE_CHARACTERS = 30_000, 32 << 20
 _MAX_REACHED_ROWS = 1_000  # Rows that one transaction's dimension rows may reach. A merge must find them all again.
 _ROWS_PER_TURN = 250
 
@@ -73,7 +74,7 @@ class PendingRows:
         self._versions: list[_Version] = []
         self._current: dict[Key, list[_Version]] = {}  # By fact.
         self._moves_dimensions: set[int] = set()  # The transactions that changed a dimension.
-        self._changes = self._size = 0
+        self._changes = self._size = self._wide_characters = 0
         self._task: asyncio.Task[None] | None = None
         self._progress = asyncio.Event()
 
@@ -270,6 +271,9 @@ class PendingRows:
 
     def _add(self, rows: Sequence[Parts], made_by: int | None) -> None:
         fact = self._by_role[0]
+        self._wide_characters += sum(sum(map(length_hint, row)) for parts in rows for row in parts if row)
+        if self._wide_characters > _MAX_WIDE_CHARACTERS:
+            raise Unmerged
         for parts in rows:
             self._versions.append(version := _Version(parts, made_by))
             if parts[0] and not fact.mirror.is_bag:

@@ -27,7 +27,7 @@ from store.postgres.short_session import ShortSession
 Read = Callable[[Connection, str], Awaitable[Result]]  # The string follows FROM: the table and a WHERE clause.
 
 _SLICE_SECONDS, _MOST_SLICE_SECONDS = 0.06, 0.2  # A slice's target, and the limit that the server enforces.
-_SLICE_BYTES = 16 << 20
+_SLICE_BYTES, _MOST_SLICE_BYTES = 8 << 20, 24 << 20  # Of a copy. Toasted values make a page any size.
 _PER_PAGE = 2048  # An address is a page times this, plus a row's number in it.
 _FIRST_SLICE, _GROWTH = 16 * _PER_PAGE, 4
 _NO_ROWS = range(1)  # Rows are numbered from 1, which the planner does not know.
@@ -53,6 +53,10 @@ SELECT md5(ROW(
           WHERE c.oid = ANY($1::oid[]) ORDER BY c.oid),
     ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = $2 AND attnum::oid = ANY($3::oid[]) ORDER BY attnum))::text)
 """
+
+
+class _Oversized(Exception):
+    """A slice had too many bytes to keep."""
 
 
 class _Part(NamedTuple):
@@ -93,11 +97,21 @@ class Scanner:
         """The page numbers that the snapshot's rows can be in, in any of the table's partitions."""
         return range(max(part.pages for part in await self._parts(table)))
 
-    async def slices(self, table: Table, read: Read[Result], pages: range | None = None) -> AsyncIterator[Result]:
-        """Yield the result of `read` for each slice, with no lock held meanwhile. Raises Altered.
+    def slices(self, table: Table, read: Read[Result]) -> AsyncIterator[Result]:
+        """Yield the result of `read` for each slice, at least one, with no lock held meanwhile. Raises Altered."""
+        return self._slices(table, lambda _: read, None)
 
-        Unless only some pages are asked for, there is at least one.
-        """
+    def copies(self, table: Table, fields: str, pages: range | None = None) -> AsyncIterator[bytearray]:
+        """Like `slices`, but yield a select list's rows as CSV. Only a single address may exceed _MOST_SLICE_BYTES."""
+
+        def read(addresses: range) -> Read[bytearray]:
+            return partial(_copy_out, fields, _MOST_SLICE_BYTES if len(addresses) > 1 else math.inf)
+
+        return self._slices(table, read, pages)
+
+    async def _slices(
+        self, table: Table, read: Callable[[range], Read[Result]], pages: range | None
+    ) -> AsyncIterator[Result]:
         for part in await self._parts(table):
             own = range(part.pages) if pages is None else range(pages.start, min(pages.stop, part.pages))
             if own:
@@ -112,7 +126,7 @@ class Scanner:
         rows = f"{table.qualified_name} WHERE tableoid IN ({', '.join(map(str, table.members))}) AND"
         return [_Part(rows, table.members, max((part.pages for part in parts), default=1))]
 
-    async def _reader(self, table: Table, part: _Part, read: Read[Result]) -> "_TimedRead[Result]":
+    async def _reader(self, table: Table, part: _Part, read: Callable[[range], Read[Result]]) -> "_TimedRead[Result]":
         numbers = [column.number for column in table.columns]
 
         async def versions(connection: Connection) -> object:
@@ -126,7 +140,7 @@ class Scanner:
         async def work(addresses: range, connection: Connection) -> tuple[Result, float]:
             start, stop = ("'({},{})'".format(*divmod(each, _PER_PAGE)) for each in (addresses.start, addresses.stop))
             started = time.monotonic()
-            result = await read(connection, f"{part.rows} ctid >= {start} AND ctid < {stop}")
+            result = await read(addresses)(connection, f"{part.rows} ctid >= {start} AND ctid < {stop}")
             return result, time.monotonic() - started
 
         async def timed(addresses: range, limit: float) -> tuple[Result, float]:
@@ -152,8 +166,23 @@ async def scanning(upstream: Upstream) -> AsyncIterator[Scanner]:
         yield scanner
 
 
+async def _copy_out(fields: str, most_bytes: float, connection: Connection, rows: str) -> bytearray:
+    """Copy one slice into memory. The rest of one that is too large is read and dropped, as it ends in a moment."""
+    received, size = bytearray(), 0
+
+    async def receive(data: bytes) -> None:
+        nonlocal size
+        if (size := size + len(data)) <= most_bytes:
+            received.extend(data)
+
+    await connection.copy_from_query(f"SELECT {fields} FROM {rows}", output=receive, format="csv")
+    if size > most_bytes:
+        raise _Oversized
+    return received
+
+
 async def _in_slices(timed: _TimedRead[Result], pages: range) -> AsyncIterator[Result]:
-    """Read these pages, in slices whose size follows their time.
+    """Read these pages, in slices whose size follows their time and their bytes.
 
     The `overhead` of any slice, in the network and in planning, says nothing about its size. It is measured, on a slice
     with no rows, whenever a small one is slow. Only a single row may take longer than the limit.
@@ -164,6 +193,9 @@ async def _in_slices(timed: _TimedRead[Result], pages: range) -> AsyncIterator[R
         addresses, limit, started = range(at, min(at + size, end)), allowed + overhead, time.monotonic()
         try:
             result, seconds = await timed(addresses, limit)
+        except _Oversized:
+            size = max(len(addresses) // _GROWTH, 1)
+            continue
         except PgError as error:
             if error.sqlstate != SqlState.QUERY_CANCELED or time.monotonic() - started < limit:
                 raise

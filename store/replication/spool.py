@@ -61,7 +61,8 @@ class Spool:
 
     def add(self, change: Change) -> None:
         message, oids, layouts = change
-        self._buffer += _LENGTH.pack(len(message)) + message
+        self._buffer += _LENGTH.pack(len(message))
+        self._buffer += message
         self._changes += 1
         self._oids.update(oids)
         for layout in layouts:

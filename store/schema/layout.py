@@ -107,6 +107,10 @@ class Layout:
         """The tables that a plan may name: the wide table and the dimensions' mirrors."""
         return frozenset(each.table for each in (self.wide, *self.wide.dimensions))
 
+    @cached_property
+    def dimension_oids(self) -> frozenset[int]:
+        return frozenset(role.table.oid for role in self.schema.roles[1:])
+
     @property
     def held_tables(self) -> list[str]:
         return [self.table, *self.rollup_queries, *(mirror.name for mirror in self.mirrors.values())]

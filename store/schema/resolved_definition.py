@@ -1,7 +1,7 @@
 """Resolving a cache's definition against the database as it is now: its names, its schema and its constants."""
 
 import json
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -35,9 +35,11 @@ from rewriter.physical.calendar import Zone
 from rewriter.pipeline import analyze
 from rewriter.refusal import Refusal
 from store.replication.obstacles import Obstacle
+from store.schema.long_values import TableColumn
 
 # A cache is given each zone's offsets once, for all the years that its data is likely to reach.
 _ZONE_YEARS = range(1968, 2104)
+_MORE_MEMORY = "Raise --engine-memory and REFRESH CACHE to change that."
 _RESOLVE = """
 SELECT ARRAY(SELECT pg_catalog.to_regclass(n)::pg_catalog.oid FROM pg_catalog.unnest($1::pg_catalog.text[]) AS n)
 """
@@ -53,6 +55,8 @@ class ResolvedDefinition:
     notes: tuple[str, ...]
     user_routines: frozenset[str]
     lost_rollups: Mapping[str, str] = field(default_factory=dict)  # Why each no longer fits the tables.
+    too_long: frozenset[TableColumn] = frozenset()  # These two are what had to go for lack of memory.
+    is_unsorted: bool = False
 
     @property
     def tables(self) -> list[Table]:
@@ -87,7 +91,28 @@ class ResolvedDefinition:
             for column in schema.columns
             if not is_streamed(column)
         )
-        columns, cluster_by = (tuple(filter(is_streamed, each)) for each in (schema.columns, schema.cluster_by))
+        return self._keeping(is_streamed, notes)
+
+    def without(self, too_long: frozenset[TableColumn]) -> "ResolvedDefinition":
+        """This definition less the columns and stored expressions whose values are too long for the engine."""
+        tables = {table.oid: table for table in self.tables}
+        notes = tuple(
+            f"{f'Column {table.name}.{name}' if any(each.name == name for each in table.columns) else name} "
+            f"is left out: its values are too long for the engine's memory. {_MORE_MEMORY}"
+            for oid, name in sorted(too_long)
+            if (table := tables.get(oid))
+        )
+        oids = [role.table.oid for role in self.schema.roles]
+        kept = self._keeping(lambda column: (oids[column.relation], column.name) not in too_long, notes)
+        return replace(kept, too_long=too_long)
+
+    def unsorted(self) -> "ResolvedDefinition":
+        note = f"It is not clustered: its rows are too long to sort in the engine's memory. {_MORE_MEMORY}"
+        return replace(self, schema=replace(self.schema, cluster_by=()), notes=(*self.notes, note), is_unsorted=True)
+
+    def _keeping(self, is_kept: Callable[[Ref], bool], notes: tuple[str, ...]) -> "ResolvedDefinition":
+        schema = self.schema
+        columns, cluster_by = (tuple(filter(is_kept, each)) for each in (schema.columns, schema.cluster_by))
         return replace(self, schema=replace(schema, columns=columns, cluster_by=cluster_by), notes=self.notes + notes)
 
 

@@ -11,6 +11,7 @@ from store.engine.database import Columns, EngineError
 from store.postgres.checksum import Checksum
 from store.postgres.snapshot import Snapshot
 from store.schema.layout import Layout
+from store.schema.long_values import Headroom
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,6 +28,7 @@ class CacheVersion:
     file_columns: tuple[str, ...] = ()  # The columns of its Parquet file, if any, as it was built.
     checksums: Mapping[int, Checksum] = field(default_factory=dict)  # By OID, unless it follows the stream.
     obstacle: PgError | None = None  # Why it does not follow the stream, if it was meant to.
+    headroom: Headroom = field(default_factory=Headroom)
     distinct_values: dict[EngineQuery, Columns] = field(default_factory=dict, init=False)
 
     @property
