@@ -34,8 +34,6 @@ from store.schema.redaction import Widened
 _SURELY_TOO_MANY = 4  # Times the limit. A filter would have to leave out most rows.
 _CELLS_ON_THE_LOOP = 10_000  # Encoding more than this would hold up other clients.
 _MOST_ANSWER_BYTES = 1 << 20
-_FEW_TO_LOOP_OVER = 50
-_HASHED_PER_ROW = 1_000  # Rows of a table, for each partial row. Past this, looking each up in an index is far faster.
 
 Reduced = list[tuple[Fetch, Columns]]  # One for each of the plan's reductions.
 
@@ -169,18 +167,16 @@ class Execution:
     @property
     def _parses_early(self) -> bool:
         """Whether PostgreSQL parses the finish while the engine works. A finish with joins may need settings first."""
-        return bool(self.planned.plan.reductions) and not self.planned.plan.may_hash_joins
+        return bool(self.planned.plan.reductions) and not self.planned.plan.joins
 
     def _joining_safely(self, reduced: Reduced) -> AbstractContextManager[None]:
-        """Keep nested loops out of a finish that joins many partial rows, unless it may need a large table's index.
+        """Keep nested loops out of a finish in which they could take quadratic time.
 
-        PostgreSQL has no statistics of partial rows. After a few conditions it expects one, and would run the other
-        side of a join again for each. The settings must not reach a function that could keep or show them.
+        The settings must not reach a function that could keep or show them.
         """
         plan, rows = self.planned.plan, sum(len(columns[0]) for _, columns in reduced)
-        needs_index = any(scan.table.rows > _HASHED_PER_ROW * rows for scan in plan.joined_back)
         would_show = self.planned.calls_readers or "current_setting" in plan.finish
-        if not plan.may_hash_joins or rows < _FEW_TO_LOOP_OVER or needs_index or would_show:
+        if would_show or not (plan.joins and plan.joins.are_hashed(rows)):
             return nullcontext()
         return without_nested_loops(self.injected.next_batch, self.probe.settings)
 

@@ -82,6 +82,7 @@ IS_DEFAULT_BYTEWISE_SQL = """(
 
 _COLUMNS = f"""
 SELECT attrelid, attname, attnum, atttypid, atttypmod, attgenerated = 'v' AS virtual,
+       EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indkey::int2[] && ARRAY[attnum, 0::int2]) AS indexed,
        attcollation, collisdeterministic,
        CASE WHEN collprovider <> 'd' THEN format('%s.%I', collnamespace::regnamespace, collname) END AS collation,
        getdatabaseencoding() = 'UTF8' AND CASE collprovider
@@ -164,7 +165,7 @@ async def read_tables(connection: Connection, oids: Iterable[int], *, follow_key
     columns: dict[int, dict[int, Column]] = {oid: {} for oid in relations}
     for row in attributes:
         not_null = all((member, row["attname"]) in checked for member in relations[row["attrelid"]]["members"])
-        column = Column(row["attname"], row["attnum"], _column_type(row, types), not_null)
+        column = Column(row["attname"], row["attnum"], _column_type(row, types), not_null, row["indexed"])
         columns[row["attrelid"]][column.number] = column
 
     tables = {

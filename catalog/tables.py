@@ -21,6 +21,7 @@ class Column:
     number: int
     type: Type
     not_null: bool = False  # Checked for every row, in each of the table's members.
+    is_indexed: bool = field(default=False, compare=False, repr=False)  # An index may have it, or an expression of it.
 
     @property
     def sql(self) -> str:

@@ -22,14 +22,13 @@ from rewriter.logical.nodes import (
     Scan,
     Select,
     Series,
-    SetOperation,
     Subquery,
     Tail,
     Values,
     Verbatim,
 )
 from rewriter.logical.row_order import depends_on_row_order
-from rewriter.logical.trees import aggregates, contains, free_relations, nodes_of, substitute, walk
+from rewriter.logical.trees import aggregates, contains, nodes_of, substitute, walk
 from rewriter.lowering.session_inputs import Records, SessionInputs, TraitWanted, ZoneWanted
 from rewriter.matching.cache_schema import WideTable
 from rewriter.physical.calendar import Zone
@@ -37,6 +36,7 @@ from rewriter.physical.nodes import (
     Capabilities,
 )
 from rewriter.pushdown.causes import spelled
+from rewriter.pushdown.finish_joins import FinishJoins, joins_of
 from rewriter.pushdown.split import FEW_ROWS
 from rewriter.pushdown.ungroup import ungrouped
 from rewriter.refusal import Reason, Refusal, sealed_view, unsupported
@@ -56,7 +56,7 @@ class Plan:
     is_generic: bool  # A condition that an engine query applies is nowhere else in it, and it rests on no answer.
     questions: tuple[str, ...]  # The statements whose answers it rests on.
     is_guarded: bool  # Its finish raises if one of those has changed.
-    may_hash_joins: bool  # Its finish has joins, and could do without nested loops.
+    joins: FinishJoins | None  # If its finish has any.
 
 
 class AnswerWanted(NamedTuple):
@@ -178,7 +178,7 @@ class _Renderer:
             not (finish.has_copies or finish.answers),
             tuple(self._sql(each.statement, ()) for each in finish.answers),
             guard is not None,
-            _may_hash_joins(finish.query),
+            joins_of(finish.query),
         )
 
     def tables_read(self, finish: _Finish) -> set[str]:
@@ -196,22 +196,6 @@ class _Renderer:
         queries = {id_: each.query for id_, each in self.planner.reductions_in(query).items()}
         types = {id_: [output.physical.type for output in each.outputs] for id_, each in queries.items()}
         return render(query, types, self.parameters, names)
-
-
-def _may_hash_joins(finish: Query) -> bool:
-    """Whether a finish has joins, and none that is run for each outer row and so may need a table's index."""
-    nodes = list(walk(finish))
-    correlated = (each for each in nodes if isinstance(each, Select) and free_relations(each))
-    return any(map(_is_join, nodes)) and not any(
-        scans_in(each) and any(map(_is_join, walk(each))) for each in correlated
-    )
-
-
-def _is_join(node: Node) -> bool:
-    match node:
-        case Join() | Subquery("EXISTS") | Quantified(candidates=Select() | SetOperation()):
-            return True
-    return False
 
 
 def _fenced(query: Query, caches: Sequence[WideTable]) -> Query:
