@@ -28,7 +28,7 @@ def scan_seconds(query: EngineQuery, sizes: Sizes) -> float:
     for each in query.queries():
         keys = {part.lookup_query for part in each.scalars() if isinstance(part, Lookup)}
         per_row = ENGINE_ROW + _TEST_ROW * tests_in(each) + _LOOKUP_ROW * sum(not key.is_test for key in keys)
-        seconds += per_row * rows_in(each.table, sizes) + _comparing(each, sizes)
+        seconds += per_row * rows_in(each.table, sizes) * each.share + _comparing(each, sizes)
     return seconds
 
 

@@ -184,5 +184,6 @@ def _bucketed(scalar: Scalar) -> tuple[Stored, int] | None:
             return column, grain
         case Operation(op, (Stored(_, physical) as column, Value(int()) as bound)), _ if physical.years:
             if physical.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and op in _FIRST_AFTER:
-                return column, math.gcd(DAY, calendar.ordinal(bound) + _FIRST_AFTER[op])
+                grain = math.gcd(DAY, calendar.ordinal(bound) + _FIRST_AFTER[op])
+                return column, DAY if grain % (15 * MINUTE) else grain  # The wide table has the day that it cuts.
     return None

@@ -120,6 +120,7 @@ class Rollup:
     rows: int  # Roughly.
     largest_sum: int  # That the engine can hold, as a `PhysicalType.bound`.
     name: str | None = None  # If it was added by one.
+    is_beside_wide: bool = False  # One query may read both it and the wide table.
 
     @cached_property
     def columns(self) -> frozenset[str]:

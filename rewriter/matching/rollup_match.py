@@ -4,6 +4,9 @@ Condition: the query reads nothing but those keys, except in measures that can b
 Example: a roll-up of `sum(x)` by `(day, kind)` answers `SELECT kind, sum(x) ... GROUP BY kind`, as a sum of sums.
 Near miss: it cannot answer `max(x)`, or a filter on x.
 
+A distinct count of a key is exact too, so a roll-up by `(day, session)` counts sessions in any days. A bound on a time
+that cuts the roll-up's buckets takes the wide table as well (`rollup_edges`).
+
 Each grouping set is a table of its own, so no row is a subtotal and every NULL is a real one.
 """
 
@@ -15,6 +18,7 @@ from functools import partial
 
 from catalog.types import NUMERIC, Kind
 from rewriter.matching.cache_schema import Rollup, WideTable, measure_identity
+from rewriter.matching.rollup_edges import with_edges
 from rewriter.physical import calendar
 from rewriter.physical.clustering import rows_scanned, shares_of
 from rewriter.physical.implication import implies
@@ -66,12 +70,14 @@ def over_cheapest(query: EngineQuery, rollups: Iterable[Rollup], wide: WideTable
     shares, applied = shares_of(query.filter), wide.filter if wide else ()
     needed = {column.name for column in columns_of(*query.keys, *(() if applied else query.filter))}
     scans = {each: rows_scanned(each.rows, each.order, shares) for each in rollups if needed <= each.columns}
-    most = _DOUBT * rows_scanned(wide.rows, wide.order, shares) if wide else math.inf
+    best, least = None, rows_scanned(wide.rows, wide.order, shares) if wide else math.inf
     for rollup in sorted(scans, key=lambda each: (scans[each], len(each.keys))):
         with suppress(Inexact):
-            require(scans[rollup] <= most)
+            require(scans[rollup] <= _DOUBT * least)
             return over_rollup(query, rollup, applied)
-    return None
+        with suppress(Inexact):
+            best, least = with_edges(query, rollup, found(wide), partial(over_rollup, applied=applied), least)
+    return best
 
 
 def over_rollup(query: EngineQuery, rollup: Rollup, applied: _Terms = ()) -> EngineQuery:

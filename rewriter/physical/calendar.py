@@ -306,6 +306,17 @@ def on_bucket(test: Operation, bucket: Scalar) -> Operation:
     return Operation(op, (bucket, integer(number)), BOOLEAN)
 
 
+def cut_bucket(test: Operation, bucket: Scalar) -> Operation:
+    """The test of being in the bucket that a bound on a column cuts. Raises Inexact if it cuts none."""
+    column, constant = test.args
+    first = ordinal(constant) + (test.op in (Op.GREATER, Op.LESS_OR_EQUAL))
+    number = _evaluated(bucket, first)
+    (time, start), (_, stop) = _least(bucket, number), _least(bucket, number + 1)
+    require(time == column and start < first < stop)
+    ends = _bound(Op.GREATER_OR_EQUAL, bucket, number), _bound(Op.LESS, bucket, number + 1)
+    return Operation(Op.AND, ends, BOOLEAN)
+
+
 def grain_of(value: Scalar) -> tuple[Scalar, int] | None:
     """The count of a timestamp that `value` is a bucket of, and a part of a day in which `value` stands still.
 

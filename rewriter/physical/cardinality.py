@@ -82,7 +82,7 @@ def rows_in(table: str | Nested | Listed, sizes: Sizes) -> float:
 
 def rows_out(query: EngineQuery, sizes: Sizes) -> float:
     joined = (join.nested for join in query.joins if join.kind not in (Joining.SEMI, Joining.ANTI))
-    rows = max(rows_in(each, sizes) for each in (query.table, *joined))
+    rows = max(rows_in(each, sizes) for each in (query.table, *joined)) * query.share
     if query.filter and isinstance(query.table, Nested):  # So that it pays to hand a filter to the engine.
         rows /= 2
     if query.grouped:

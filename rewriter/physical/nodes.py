@@ -42,6 +42,7 @@ class Capabilities:
     takes_rows: bool = False  # A query's table may be `Listed`.
     joins_fully: bool = False
     frames_by_range: bool = False  # A window's frame may be a RANGE with offsets.
+    reads_edges: bool = False  # It pays to read a few rows of a wide table together with a roll-up.
 
     @property
     def largest_decimal(self) -> int:
@@ -282,6 +283,7 @@ class EngineQuery:
     appended: tuple[EngineQuery, ...] = ()  # By UNION ALL, in a nested query.
     origins: tuple[Origin, ...] = field(default=(), compare=False, repr=False)
     is_indivisible: bool = False  # Its rows must not show how its table is split into stored and unmerged ones.
+    share: float = field(default=1, compare=False)  # Of its table's rows, that estimates are to count.
 
     def __hash__(self) -> int:
         return self._hash

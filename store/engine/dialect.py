@@ -74,6 +74,7 @@ CAPABILITIES = Capabilities(
     takes_rows=True,
     joins_fully=True,
     frames_by_range=True,
+    reads_edges=True,
 )
 
 _MOST_LISTED, _MOST_LISTED_CODES = 32, 4

@@ -209,9 +209,8 @@ class Layout:
             else:
                 keys[output] = column
         rows, added = self.rollup_rows.get(table, self.rows), self._added.get(table)
-        return Rollup(
-            table, keys, measures, rows, self.dialect.CAPABILITIES.largest_decimal, added.name if added else None
-        )
+        engine, name = self.dialect.CAPABILITIES, added.name if added else None
+        return Rollup(table, keys, measures, rows, engine.largest_decimal, name, engine.reads_edges)
 
     def _dimension(self, mirror: Mirror) -> WideTable:
         table = mirror.table
