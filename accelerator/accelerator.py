@@ -7,7 +7,7 @@ event loop. Statements interleave at each await, so a statement keeps what is it
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from accelerator.misses import Misses
 from accelerator.plan_cache.analysis import Planned
 from accelerator.plan_cache.cache import Parsed, Planner
 from accelerator.plan_cache.speculation import Speculation
-from accelerator.routing import RouteTimes
+from accelerator.routing import RelayedTimes, RouteTimes
 from accelerator.session.facts import read_clearance
 from accelerator.session.finish import Finish
 from accelerator.session.injected import InjectedSession
@@ -45,19 +45,11 @@ from store.schema.redaction import Widened
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3  # A statement that waited for one merge can be overtaken by the next.
-# These will hold next time too. Where finding that out is a noticeable part of PostgreSQL's time, it is not repeated.
-_LASTING = frozenset((Reason.TOO_MANY_ROWS, Reason.UNSUPPORTED_SQL, Reason.UNSAFE_FUNCTION, Reason.ORDER_DEPENDENT)) | {
-    Reason.FACT_MISSING,
-    Reason.COLUMN_MISSING,
-    Reason.CHEAP_IN_POSTGRES,
-}
-_NOTICEABLE = 0.05
-_REFUSAL_SECONDS = 30
 
 
 class Declined(NamedTuple):
     pass_through: PassThrough
-    on_answered: Callable[[float], None]  # To be told how many seconds PostgreSQL took.
+    on_answered: Callable[[float], object]  # To be told how many seconds PostgreSQL took.
 
 
 def cache_route(plan: Plan) -> str:
@@ -72,6 +64,7 @@ class Accelerator:
         self.sampler = Sampler(store, verify_sample)
         self._planner = Planner(store)
         self._labels = LabelCheck()
+        self._relayed_times = RelayedTimes()
 
     async def answer(self, client: ClientConnection, request: Request) -> Answer | Declined:
         """Answer a select from a cache, or say why not. Raises PgError if the statement has failed for good."""
@@ -87,12 +80,10 @@ class Accelerator:
                 return Declined(
                     PassThrough(refusal.reason), partial(self.misses.add_relayed, request.sql, refusal.reason)
                 )
-            role, constants, wasted = injected.role or "", parsed.constants(request), time.monotonic() - started
-            record = (history := parsed.shape.histories.of(role, self.store.generation)).record(constants)
-            is_lasting = refusal.reason in _LASTING and not self._cached_refusal(parsed, request, role)
-            if is_lasting and record and not record.prefers_postgres and wasted > _NOTICEABLE * record.postgres_seconds:
-                until = time.monotonic() + _REFUSAL_SECONDS
-                parsed.cached_refusal = self._circumstances(request, role), until, refusal.again()
+            constants, wasted = parsed.constants(request), time.monotonic() - started
+            history = parsed.shape.histories.of(injected.role or "", self.store.generation)
+            if injected.seconds_left is not None and (record := history.record(constants)):
+                record.failed(refusal, wasted)
             # An error's text may quote a value.
             detail = None if refusal.reason is Reason.ERROR else refusal.detail
             miss = Miss(parsed.shape.text, refusal.reason, detail, refusal.hint)
@@ -104,6 +95,11 @@ class Accelerator:
             self.advisor.workload.note(parsed.shape.text, request.sql, seconds, miss.reason, parsed.shape.sighting)
 
         return Declined(PassThrough(miss.reason, has_probed=True, deadline=injected.shortened_deadline), on_answered)
+
+    def note_relayed(self, sql: bytes, user: str, reason: Reason, seconds: float) -> None:
+        """Learn from a select that PostgreSQL answered without its being offered here."""
+        if (shape := self.misses.add_relayed(sql, reason, seconds)) and reason is Reason.NO_CACHE:
+            self._relayed_times.add(shape, user, seconds)
 
     async def _attempt(self, injected: InjectedSession, request: Request, parsed: Parsed) -> Attempted:
         async with _abandoned_on_failure(injected):
@@ -122,7 +118,7 @@ class Accelerator:
         return _answer(cache_route(execution.planned.plan), request, execution.probe, finish, parsed.shape.text)
 
     def _count(self, parsed: Parsed, execution: Execution, fetches: list[Fetch], ended: float) -> None:
-        execution.record.in_cache.add(seconds := ended - execution.started)
+        execution.record.served(seconds := ended - execution.started)
         plan, tables = execution.planned.plan, {table for fetch in fetches for table in fetch.query.tables}
         for wide in plan.caches:
             self.store.count_hit(wide, tables)
@@ -153,6 +149,7 @@ class Accelerator:
         if not forced:
             record.check_worth_it()
         waits = forced or explaining
+        injected.limit_attempt(None if waits else record.budget)
         patience = routing.FORCED_PATIENCE_SECONDS if waits else record.patience
         snapshot = Snapshot(session.snapshot, store.upstream.epoch)
         requirement = Requirement(snapshot, started, session.max_staleness, patience, waits, session.is_repeatable)
@@ -172,7 +169,7 @@ class Accelerator:
             try:
                 while True:
                     try:
-                        ask = partial(_answer_question, begin, speculation, None if waits else record, time.monotonic())
+                        ask = partial(_answer_question, begin, speculation)
                         planned = await self._planner.plan(
                             injected, request, parsed, session, views, clearance, widened, ask, reading
                         )
@@ -229,13 +226,11 @@ class Accelerator:
         """Probe the session and find the statement's times. Only the same role's history may refuse it unprobed."""
         histories, constants, generation = parsed.shape.histories, parsed.constants(request), self.store.generation
         record = histories.of(role := histories.last_role, generation).record(constants)
-        if record and not explaining and (record.prefers_postgres or self._cached_refusal(parsed, request, role)):
+        if record and not explaining and record.prefers_postgres:
             mode = await glance(injected)
             record = histories.of(role := injected.role or "", generation).record(constants)
             if record and mode is not Mode.FORCE:
                 record.check_worth_it()
-                if cached_refusal := self._cached_refusal(parsed, request, role):
-                    raise cached_refusal.again()
         cached = _tables_of(cache.version.wide for cache in self.store.mentioned_in(request.sql) if cache.version)
         session = await self._probe(injected, request, parsed, cached, with_plan=not record)
         history = histories.of(session.role, generation)
@@ -243,7 +238,8 @@ class Accelerator:
             return session, record
         if not session.postgres_plan:
             session = await self._probe(injected, request, parsed, cached, with_plan=True)
-        return session, history.estimated(constants, routing.estimated_seconds(session.postgres_plan))
+        relayed = self._relayed_times.of(parsed.shape.text, session.role)
+        return session, history.estimated(constants, routing.estimated_seconds(session.postgres_plan), relayed)
 
     async def _probe(
         self,
@@ -270,26 +266,10 @@ class Accelerator:
             Reason.NO_CACHE, "No cache has one of these tables as its fact.", "CREATE CACHE name FOR TABLE fact."
         )
 
-    def _cached_refusal(self, parsed: Parsed, request: Request, role: str) -> Refusal | None:
-        if parsed.cached_refusal is None:
-            return None
-        circumstances, until, refusal = parsed.cached_refusal
-        return refusal if time.monotonic() < until and circumstances == self._circumstances(request, role) else None
-
-    def _circumstances(self, request: Request, role: str) -> Hashable:
-        return role, request.bind.values, self.store.generation
-
 
 async def _answer_question(
-    begin: Callable[[Planned], Awaitable[Execution]],
-    speculation: Speculation,
-    record: RouteTimes | None,
-    planning_since: float,
-    question: Planned,
+    begin: Callable[[Planned], Awaitable[Execution]], speculation: Speculation, question: Planned
 ) -> Records | None:
-    """Carry out a question's plan. Planning starts again after each, so with a `record` it may be given up here."""
-    if record:
-        record.check_time_left(time.monotonic() - planning_since)
     return await (await begin(question)).records(speculation)
 
 

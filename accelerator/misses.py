@@ -33,7 +33,10 @@ class Misses:
         entry.calls += 1
         entry.seconds += seconds
 
-    def add_relayed(self, sql: bytes, reason: Reason, seconds: float) -> None:
+    def add_relayed(self, sql: bytes, reason: Reason, seconds: float) -> str | None:
+        """Count a select that has not been parsed, if it was slow, and return its shape."""
         if seconds >= LEAST_MISS_SECONDS and len(sql) <= MAX_SQL_BYTES and (printed := fingerprint(sql)):
             self.add(Miss(printed.shape, reason), seconds)
             self._workload.note(printed.shape, sql, seconds, reason)
+            return printed.shape
+        return None

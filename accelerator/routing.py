@@ -1,7 +1,8 @@
-"""Routing: whether a cache would beat PostgreSQL, by estimate at first and by measured times once there are any.
+"""Routing: whether a cache would beat PostgreSQL, and how long a statement may spend on finding out.
 
-Each side is believed to take what it last took. One that has not been timed lately is given the benefit of the
-doubt, so the other is tried whenever it might be faster, and only then. The histories belong to the event loop.
+Each way is believed to take what it lately took, and PostgreSQL what it estimates until it has been timed. An attempt
+on a cache has a budget, which is a share of PostgreSQL's time, and attempts that fail become rarer. PostgreSQL is timed
+only where it might be the faster. The histories belong to the event loop.
 """
 
 import math
@@ -29,9 +30,18 @@ _QUICK_SECONDS = 0.025
 _LIFETIME_SECONDS, _MOST_LIFETIME_SECONDS = 60, 900
 _ALIKE = 4  # Within this factor.
 _AGREEING_ESTIMATES, _MOST_CONSTANTS, _MOST_ROLES = 3, 64, 256
-_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2
-_PATIENCE = 2 / 3  # Waiting in vain adds to PostgreSQL's own time, so it is a fraction of that.
-_LEAST_PLANNING_SECONDS = 0.5  # A shape's first statement may take this long, as later ones gain by it.
+_CLEARLY = 2  # Times slower.
+# An attempt that fails adds to PostgreSQL's own time. It may take this long, and this share of that time.
+_LEAST_BUDGET_SECONDS, _BUDGET_SHARE = 0.05, 0.25
+_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2  # Waiting for a cache to catch up is within the budget.
+# These will hold next time too. After running out of time, a few more attempts may find their planning done.
+_FREE_FAILURES = {Reason.OUT_OF_TIME: 2} | dict.fromkeys(
+    (Reason.TOO_MANY_ROWS, Reason.UNSUPPORTED_SQL, Reason.UNSAFE_FUNCTION, Reason.ORDER_DEPENDENT), 0
+)
+_NOTICEABLE = 0.05  # Of PostgreSQL's time. A failure that costs less is not worth avoiding.
+_MOST_SKIPS = 32
+_MOST_SHAPES = 2_000
+_LEAST_ESTIMATE = 0.01  # Of the time that a shape has been seen to take. Below it, these constants are other work.
 _USE_FORCE = "SET pgwide.mode = force to use the cache anyway."
 
 
@@ -47,15 +57,31 @@ class RecentTimes:
         return median_low(self._times) if time.monotonic() < self._expires else None
 
     @property
+    def last_known(self) -> float | None:
+        """The same, however long ago that was."""
+        return median_low(self._times) if self._times else None
+
+    @property
     def is_settled(self) -> bool:
         return len(self._times) == self._times.maxlen
 
-    def add(self, seconds: float) -> None:
+    def add(self, seconds: float, lifetime: float | None = None) -> None:
         if self.seconds is None:
             self._times.clear()
         self._times.append(seconds)
         # Timing a slow way again costs a user that long, so it is put off for longer.
-        self._expires = time.monotonic() + min(max(_LIFETIME_SECONDS, 1_000 * seconds), _MOST_LIFETIME_SECONDS)
+        lifetime = lifetime or min(max(_LIFETIME_SECONDS, 1_000 * seconds), _MOST_LIFETIME_SECONDS)
+        self._expires = time.monotonic() + lifetime
+
+
+@dataclass(slots=True)
+class _Failures:
+    """Attempts that have failed one after another, and how many statements are to do without one."""
+
+    refusal: Refusal
+    count: int = 0
+    skips: int = 0
+    until: float = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -66,36 +92,60 @@ class RouteTimes:
     in_postgres: RecentTimes = field(default_factory=RecentTimes)
     in_cache: RecentTimes = field(default_factory=RecentTimes)
     least_in_cache: float = _FIXED_SECONDS  # By its last plan.
+    failures: _Failures | None = None
 
     @property
     def postgres_seconds(self) -> float:
-        return self.in_postgres.seconds or self.estimate.seconds or 0
+        """PostgreSQL's time. An old one stands unless a cache is not clearly faster than that."""
+        old, in_cache = self.in_postgres.last_known, self.in_cache.last_known or self.least_in_cache
+        stands = old and old > _CLEARLY * in_cache
+        return self.in_postgres.seconds or (old if stands else self.estimate.seconds) or 0
+
+    @property
+    def budget(self) -> float:
+        """How many seconds an attempt may take. A plan that is known to be the faster gets the time that it needs."""
+        needed = min(_CLEARLY * (self.in_cache.last_known or 0), self.postgres_seconds)
+        return _LEAST_BUDGET_SECONDS + max(_BUDGET_SHARE * self.postgres_seconds, needed)
 
     @property
     def patience(self) -> float:
         """How many seconds to wait for a cache to catch up."""
-        return min(max(self.postgres_seconds * _PATIENCE, _LEAST_PATIENCE_SECONDS), _MOST_PATIENCE_SECONDS)
+        return min(_LEAST_PATIENCE_SECONDS + _BUDGET_SHARE * self.postgres_seconds, _MOST_PATIENCE_SECONDS)
 
     @property
     def prefers_postgres(self) -> bool:
+        if self.failures and self.failures.skips and time.monotonic() < self.failures.until:
+            return True
         seconds = self.in_postgres.seconds
         if seconds and seconds < _QUICK_SECONDS and not (self.in_cache.seconds or self.in_postgres.is_settled):
             return True  # There is little to gain, so a trial waits until the statement is seen to recur.
         return (self.in_cache.seconds or self.least_in_cache) > self.postgres_seconds * _MARGIN
 
     def check_worth_it(self) -> None:
-        if self.prefers_postgres:
-            how = "measured" if self.in_postgres.seconds and self.in_cache.seconds else "estimated"
-            if self.in_cache.seconds and not self.in_postgres.seconds:
-                detail = "PostgreSQL's own plan might be faster, so it was timed once."
-                raise Refusal(Reason.CHEAP_IN_POSTGRES, detail, "None is needed: the faster way is taken from then on.")
-            raise Refusal(Reason.CHEAP_IN_POSTGRES, f"PostgreSQL's own plan is {how} to be faster.", _USE_FORCE)
+        if not self.prefers_postgres:
+            return
+        if (failures := self.failures) and failures.skips:
+            failures.skips -= 1
+            raise failures.refusal.again()
+        how = "measured" if self.in_postgres.seconds and self.in_cache.seconds else "estimated"
+        if self.in_cache.seconds and not self.in_postgres.seconds:
+            detail = "PostgreSQL's own plan might be faster, so it was timed once."
+            raise Refusal(Reason.CHEAP_IN_POSTGRES, detail, "None is needed: the faster way is taken from then on.")
+        raise Refusal(Reason.CHEAP_IN_POSTGRES, f"PostgreSQL's own plan is {how} to be faster.", _USE_FORCE)
 
-    def check_time_left(self, spent: float) -> None:
-        """Give up planning once it has taken longer than PostgreSQL would. That counts as the cache's time."""
-        if spent > max(self.postgres_seconds, _LEAST_PLANNING_SECONDS):
-            self.in_cache.add(spent)
-            raise Refusal(Reason.CHEAP_IN_POSTGRES, "Planning took longer than PostgreSQL would.", _USE_FORCE)
+    def served(self, seconds: float) -> None:
+        self.in_cache.add(seconds)
+        self.failures = None
+
+    def failed(self, refusal: Refusal, wasted: float) -> None:
+        """Note an attempt that failed. If it would again, each failure doubles the statements that do without one."""
+        if refusal.reason not in _FREE_FAILURES or wasted < _NOTICEABLE * self.postgres_seconds:
+            return
+        count = self.failures.count + 1 if self.failures else 1
+        skips = min((1 << max(count - _FREE_FAILURES[refusal.reason], 0)) - 1, _MOST_SKIPS)
+        self.failures = _Failures(
+            refusal.again(), min(count, _MOST_SKIPS), skips, time.monotonic() + _MOST_LIFETIME_SECONDS
+        )
 
     def affordable_rows(self, plan: Plan, latency: float) -> int:
         """How many partial rows the finish can take and still be done first. `latency` is a remote engine's."""
@@ -128,7 +178,7 @@ class RouteHistory:
         if generation != self._generation:
             self._generation = generation
             for record in self._by_size.values():
-                record.in_cache, record.least_in_cache = RecentTimes(), _FIXED_SECONDS
+                record.in_cache, record.least_in_cache, record.failures = RecentTimes(), _FIXED_SECONDS, None
 
     def record(self, constants: Hashable) -> RouteTimes | None:
         """Find the times for these constants. None if an estimate is needed first."""
@@ -137,12 +187,17 @@ class RouteHistory:
             (record,) = self._by_size.values()
         return record if record and record.estimate.seconds is not None else None
 
-    def estimated(self, constants: Hashable, seconds: float) -> RouteTimes:
+    def estimated(self, constants: Hashable, seconds: float, relayed: float | None = None) -> RouteTimes:
+        """Note an estimate. `relayed` is what the shape took in PostgreSQL before any cache had its tables."""
         if len(self._by_constants) >= _MOST_CONSTANTS:
             self._by_constants.clear()
         size = math.floor(math.log(max(seconds, _FIXED_SECONDS / 2), _ALIKE))
         record = self._by_constants[constants] = self._by_size.setdefault(size, RouteTimes())
-        record.estimate.add(seconds)
+        is_served = (record.in_cache.last_known or math.inf) * _CLEARLY < record.postgres_seconds
+        record.estimate.add(seconds, _MOST_LIFETIME_SECONDS if is_served else None)
+        is_first = len(self._by_size) == 1 and record.in_postgres.last_known is None
+        if relayed and is_first and seconds > _LEAST_ESTIMATE * relayed:
+            record.in_postgres.add(relayed)
         record.least_in_cache = _FIXED_SECONDS
         return record
 
@@ -170,6 +225,22 @@ class Histories:
             del self._by_role[next(iter(self._by_role))]
         history.keep_to(generation)
         return history
+
+
+class RelayedTimes:
+    """What each user's slow selects took while they named no cached table, by shape."""
+
+    def __init__(self) -> None:
+        self._times: dict[tuple[str, str], RecentTimes] = {}
+
+    def add(self, shape: str, user: str, seconds: float) -> None:
+        times = self._times[shape, user] = self._times.pop((shape, user), RecentTimes())
+        times.add(seconds)
+        if len(self._times) > _MOST_SHAPES:
+            del self._times[next(iter(self._times))]
+
+    def of(self, shape: str, role: str) -> float | None:
+        return times.last_known if (times := self._times.get((shape, role))) else None
 
 
 def estimated_seconds(plan: dict[str, Any]) -> float:

@@ -33,6 +33,7 @@ _CURABLE = frozenset(
     Reason.ORPHAN_ROWS,
     Reason.CHEAP_IN_POSTGRES,
     Reason.TOO_MANY_ROWS,
+    Reason.OUT_OF_TIME,
 }
 
 Demands = frozenset[tuple[Home, Demand]]

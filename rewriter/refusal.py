@@ -47,6 +47,7 @@ class Reason(StrEnum):
     # The cost.
     CHEAP_IN_POSTGRES = auto()
     TOO_MANY_ROWS = auto()
+    OUT_OF_TIME = auto()
 
 
 class Refusal(Exception):

@@ -1,10 +1,15 @@
 """Choosing between a cache and PostgreSQL, remembering plans, and saying what was passed through."""
 
+import asyncio
+import threading
+
 import pytest
 
 from accelerator.fingerprint import fingerprint, without_literals
+from accelerator.plan_cache.memo import Memo
+from accelerator.plan_cache.threads import PlanningThreads
 from accelerator.routing import RouteHistory, RouteTimes, estimated_seconds
-from rewriter.refusal import Refusal
+from rewriter.refusal import Reason, Refusal
 
 
 def misses(client):
@@ -112,11 +117,77 @@ def test_an_index_lookup_is_not_priced_as_if_it_read_from_disk():
     assert estimated_seconds(lookup) < estimated_seconds(lookup | {"Node Type": "Seq Scan"}) / 10
 
 
-def test_planning_that_outlasts_postgres_is_given_up_and_not_tried_again_at_once():
+def attempts(record, refusal, statements):
+    """Which of so many statements are attempted, if every attempt fails."""
+    for number in range(statements):
+        try:
+            record.check_worth_it()
+        except Refusal as skipped:
+            assert skipped.reason is refusal.reason
+        else:
+            record.failed(refusal, record.budget)
+            yield number
+
+
+def test_attempts_that_keep_failing_become_rarer():
+    def timed():
+        (record := RouteTimes()).in_postgres.add(2)
+        return record
+
+    assert list(attempts(timed(), Refusal(Reason.TOO_MANY_ROWS, ""), 20)) == [0, 2, 6, 14]
+    assert list(attempts(timed(), Refusal(Reason.OUT_OF_TIME, ""), 20)) == [0, 1, 2, 4, 8, 16]
+    assert list(attempts(timed(), Refusal(Reason.BEHIND, ""), 4)) == [0, 1, 2, 3]
+
+
+def test_an_attempt_gets_a_share_of_postgres_time_until_its_plan_is_known_to_need_more():
+    (record := RouteTimes()).in_postgres.add(2)
+    assert record.patience < record.budget < 1
+    record.served(0.8)
+    assert 1.6 < record.budget < 2
+
+
+def test_postgres_is_not_timed_again_where_it_is_clearly_slower():
     record = RouteTimes()
-    record.estimate.add(2)
-    record.check_time_left(1.5)
+    record.estimate.add(0.01)
+    record.in_postgres.add(5, lifetime=-1)
+    record.served(0.1)
     assert not record.prefers_postgres
-    with pytest.raises(Refusal, match="Planning took longer"):
-        record.check_time_left(2.5)
+    for _ in range(3):
+        record.served(4)
     assert record.prefers_postgres
+
+
+def test_a_shapes_times_from_before_its_cache_count_unless_its_constants_are_other_work():
+    assert RouteHistory().estimated("a month", 0.1, relayed=3).postgres_seconds == 3
+    assert RouteHistory().estimated("one row", 0.0001, relayed=3).postgres_seconds == 0.0001
+
+
+async def test_planning_outlives_the_statements_that_wait_for_it_and_is_done_once():
+    memo, may_end, runs = Memo(PlanningThreads()), threading.Event(), []
+    for _ in range(3):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(memo.get("shape", lambda: runs.append(may_end.wait()) or "plan"), 0.01)
+    may_end.set()
+    assert (await memo.get("shape", lambda: "another"), runs) == ("plan", [True])
+
+
+async def test_planning_that_never_ends_is_stopped_and_not_begun_again():
+    def endless():
+        while True:
+            pass
+
+    memo = Memo(PlanningThreads(most_seconds=0.01))
+    for key, compute in ((1, endless), (2, endless), (3, endless), (1, lambda: "plan")):
+        with pytest.raises(Refusal, match="this long to plan"):
+            await memo.get(key, compute)
+
+
+def test_a_statement_that_is_slow_to_plan_passes_through_and_a_later_one_is_served(shared_sales):
+    reports = (f"SELECT day, sum(amount + {n}) FROM sale WHERE sale_id % 7 <> {n} GROUP BY 1" for n in range(60))
+    sql, client = " UNION ALL ".join(reports), shared_sales.connect()
+    expected = sorted(shared_sales.direct.must(sql).rows)
+    shared_sales.check("SELECT count(*) FROM sale")  # The cache is validated.
+    client.must("SET cpu_tuple_cost = 0; SET cpu_operator_cost = 0; SET seq_page_cost = 0.5")
+    assert (sorted(client.must(sql).rows), client.route()) == (expected, "postgres:out_of_time")
+    client.must("SET pgwide.mode = force")
+    assert (sorted(client.must(sql).rows), client.route()) == (expected, "cache:c")

@@ -15,6 +15,7 @@ from accelerator.plan_cache.analysis import Analysed, GenericStatement, Planned
 from accelerator.plan_cache.memo import Memo
 from accelerator.plan_cache.resolution import KnownRoutines, Resolver, reading_the_catalog
 from accelerator.plan_cache.speculation import Prediction
+from accelerator.plan_cache.threads import PlanningThreads
 from accelerator.routing import Histories
 from accelerator.session.facts import read_shadowed_types, read_zone
 from accelerator.session.injected import InjectedSession
@@ -68,7 +69,6 @@ class Parsed:
     statement: Statement  # Its tree may be another's of the same template.
     shape: Shape
     prediction: Prediction = field(default_factory=Prediction)
-    cached_refusal: tuple[Hashable, float, Refusal] | None = None  # For which role and caches, and until when.
 
     @property
     def is_short(self) -> bool:
@@ -90,8 +90,8 @@ class Planner:
         self._shapes: Memo[Shape] = Memo()
         self._templates: Memo[Statement] = Memo()
         self._generics: Memo[deque[GenericStatement]] = Memo()
-        self._analysed: Memo[Analysed] = Memo()
-        self._planned: Memo[Planned | AnswerWanted | TraitWanted | ZoneWanted] = Memo()
+        self._analysed: Memo[Analysed] = Memo(threads := PlanningThreads())
+        self._planned: Memo[Planned | AnswerWanted | TraitWanted | ZoneWanted] = Memo(threads)
 
     async def parse(self, sql: bytes) -> Parsed:
         if len(sql) > MAX_SQL_BYTES:

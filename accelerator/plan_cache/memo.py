@@ -4,8 +4,10 @@ import asyncio
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Generic, TypeVar
 
+from accelerator.plan_cache.threads import PlanningThreads
 from rewriter.refusal import Refusal, unsupported
 
 Result = TypeVar("Result")
@@ -14,9 +16,14 @@ _ENTRIES = 512
 
 
 class Memo(Generic[Result]):
-    """The latest results of one stage, refusals included. A lock guards the entries, but not computing one."""
+    """The latest results of one stage, refusals included. A lock guards the entries, but not computing one.
 
-    def __init__(self) -> None:
+    A stage that may be slow is given `threads`. Statements then share a computation, which outlives their waiting.
+    """
+
+    def __init__(self, threads: PlanningThreads | None = None) -> None:
+        self._threads = threads
+        self._under_way: dict[Hashable, asyncio.Task[Result | Refusal]] = {}
         self._entries: OrderedDict[Hashable, Result | Refusal] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -27,9 +34,14 @@ class Memo(Generic[Result]):
         self, key: Hashable, compute: Callable[[], Result], shortcut: Callable[[], Result | None] = lambda: None
     ) -> Result:
         """Recall a result, or compute it in a thread. `shortcut` is tried first, as it is faster than waking one."""
-        if (known := self.peek(key, shortcut)) is None:
+        if (known := self.peek(key, shortcut)) is not None:
+            return known
+        if self._threads is None:
             return await asyncio.to_thread(self.now, key, compute)
-        return known
+        if key not in self._under_way:
+            task = self._under_way[key] = asyncio.create_task(self._compute(self._threads, key, compute))
+            task.add_done_callback(lambda _: self._forget(key))
+        return _result(await asyncio.shield(self._under_way[key]))
 
     def peek(self, key: Hashable, shortcut: Callable[[], Result | None]) -> Result | None:
         """Recall a result, or else try `shortcut` on the caller's thread. None if that gives none either."""
@@ -48,6 +60,20 @@ class Memo(Generic[Result]):
             self._entries[key] = outcome
             if len(self._entries) > _ENTRIES:
                 self._entries.popitem(last=False)
+
+    async def _compute(
+        self, threads: PlanningThreads, key: Hashable, compute: Callable[[], Result]
+    ) -> Result | Refusal:
+        try:
+            outcome = await threads.run(partial(_outcome, compute))
+        except TimeoutError:
+            outcome = unsupported("A statement that takes this long to plan")
+        self.remember(key, outcome)
+        return outcome
+
+    def _forget(self, key: Hashable) -> None:
+        if not (task := self._under_way.pop(key)).cancelled():
+            task.exception()  # Its statements may all have left.
 
     def _known(self, key: Hashable) -> Result | Refusal | None:
         with self._lock:

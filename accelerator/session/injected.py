@@ -6,7 +6,7 @@ owns the `InjectedSession` and the connection until it concludes or abandons the
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from accelerator.interface import ClientConnection
@@ -31,7 +31,8 @@ class InjectedSession:
         self.client = client
         self.role: str | None = None  # The session's current one, once it has been asked.
         self._started = asyncio.get_running_loop().time()
-        self._deadline: float | None = None
+        self._deadline: float | None = None  # By statement_timeout.
+        self._budget_ends: float | None = None  # Then the attempt gives way to the original.
         self.next_batch = Batch()  # Holds what must be undone before anything else runs.
         self._savepoint = client.in_transaction
         self._used = self._failed = False
@@ -80,6 +81,15 @@ class InjectedSession:
     def limit_time(self, statement_timeout: str) -> None:
         self._deadline = deadline(self._started, statement_timeout)
 
+    def limit_attempt(self, seconds: float | None) -> None:
+        """Have every wait outside PostgreSQL end in a Refusal, once this much time has gone by since the start."""
+        self._budget_ends = None if seconds is None else self._started + seconds
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Of the attempt's budget, if it has one."""
+        return self._budget_ends and self._budget_ends - asyncio.get_running_loop().time()
+
     @property
     def shortened_deadline(self) -> float | None:
         """The statement's deadline, if a noticeable part of its time has been spent here."""
@@ -92,6 +102,8 @@ class InjectedSession:
             raise _timed_out()
 
     def interruptible(self) -> AbstractAsyncContextManager[None]:
+        if self._budget_ends and not (self._deadline and self._deadline <= self._budget_ends):
+            return _timed(self.client, self._budget_ends, out_of_time)
         return interruptible(self.client, self._deadline)
 
 
@@ -101,16 +113,21 @@ def deadline(started: float, statement_timeout: str) -> float | None:
 
 def interruptible(client: ClientConnection, until: float | None) -> AbstractAsyncContextManager[None]:
     """Let a cancel request or statement_timeout stop work outside PostgreSQL, which neither would reach."""
-    return client.cancellable() if until is None else _timed(client, until)
+    return client.cancellable() if until is None else _timed(client, until, _timed_out)
 
 
 @asynccontextmanager
-async def _timed(client: ClientConnection, until: float) -> AsyncIterator[None]:
+async def _timed(client: ClientConnection, until: float, failure: Callable[[], Exception]) -> AsyncIterator[None]:
     try:
         async with client.cancellable(), asyncio.timeout_at(until):
             yield
     except TimeoutError as error:
-        raise _timed_out() from error
+        raise failure() from error
+
+
+def out_of_time() -> Refusal:
+    detail = "The attempt used up its share of the time that PostgreSQL takes. Planning goes on for the next statement."
+    return Refusal(Reason.OUT_OF_TIME, detail, "SET pgwide.mode = force to wait for the cache.")
 
 
 def _timed_out() -> PgError:

@@ -31,6 +31,7 @@ class Relayed(NamedTuple):
     """PostgreSQL has answered a select that the worker was not offered."""
 
     sql: bytes
+    user: str
     reason: Reason
     seconds: float
 

@@ -219,7 +219,7 @@ class Answering:
 
         def on_answered(seconds: float) -> None:
             shapes.traffic.from_postgres[reason].add(wasted + seconds)
-            shapes.report(sql, reason, seconds)
+            shapes.report(sql, self._triage.user, reason, seconds)
 
         return Passed(reason, on_answered)
 

@@ -109,11 +109,11 @@ class Shapes:
             record = self._record(key)
             record.streak, record.needed = 0, max(record.needed, min(2 * record.needed, _MOST_STREAK))
 
-    def report(self, sql: bytes, reason: Reason, seconds: float) -> None:
+    def report(self, sql: bytes, user: str, reason: Reason, seconds: float) -> None:
         """Tell the worker of a select that it was not offered, if the advisor or SHOW CACHE MISSES would care."""
         is_wanted = seconds >= LEAST_MISS_SECONDS and len(sql) <= MAX_SQL_BYTES and reason is not Reason.NOT_A_SELECT
         if is_wanted and self._worker.responds(_WORKER_PATIENCE_SECONDS):
-            self._worker.notify(Relayed(sql, reason, seconds))
+            self._worker.notify(Relayed(sql, user, reason, seconds))
 
     def _record(self, key: int) -> _Record:
         if key not in self._records and len(self._records) >= _MOST_SHAPES:
@@ -143,7 +143,7 @@ class Triage:
     """
 
     def __init__(self, shapes: Shapes, relay: Relay, user: str, *, cached_database: bool) -> None:
-        self.shapes = shapes
+        self.shapes, self.user = shapes, user
         self.mode: Mode | None = None
         self._pipeline, self._salt, self._cached_database = relay.pipeline, hash(user), cached_database
         self._changed_in: int | None = None  # The transaction in which the client last named pgwide.
@@ -188,7 +188,7 @@ class Triage:
             self.shapes.note_time(self.key(sql), lane, seconds)
         elif lane is self._off and seconds > _QUICK_SECONDS:
             self.mode = None
-        self.shapes.report(sql, lane.reason, seconds)
+        self.shapes.report(sql, self.user, lane.reason, seconds)
 
     def _lane(self, found: Lane | int) -> Lane | None:
         if not self._cached_database:

@@ -16,7 +16,7 @@ class RemoteClient(Cancellation):
         super().__init__()
         self.in_transaction = False
         self.call: Call | None = None
-        self.on_answered: Callable[[float], None] | None = None  # For the statement that was last passed through.
+        self.on_answered: Callable[[float], object] | None = None  # For the statement that was last passed through.
 
     def begin(self, call: Call, in_transaction: bool) -> None:
         def on_message(message: Cancel | Replies) -> None:

@@ -53,8 +53,8 @@ class Service:
             case Timed(session, seconds):
                 if (client := clients.get(session)) and client.on_answered:
                     client.on_answered(seconds)
-            case Relayed(sql, reason, seconds):
-                self._accelerator.misses.add_relayed(sql, reason, seconds)
+            case Relayed(sql, user, reason, seconds):
+                self._accelerator.note_relayed(sql, user, reason, seconds)
             case Closed(session):
                 clients.pop(session, None)
 
