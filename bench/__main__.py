@@ -1,6 +1,6 @@
 """Run the Star Schema Benchmark on PostgreSQL, on DuckDB and through pgwide; then again beside writes; then TPC-H
 and the shop's dashboards. The parts named auto leave the caches to the advisor.
-Then load the proxy with connections, with dashboard clients and with pgbench.
+Then load the proxy with connections, with dashboard clients and with pgbench, and count its round trips.
 
 Exits with 1 on a wrong answer or a missed goal.
 """
@@ -29,6 +29,7 @@ from bench.server.testbed import Testbed, prepare, set_up
 from bench.serving.connections import SERVER_CONNECTIONS, allow_open_files, measure_connections
 from bench.serving.dashboards import run_dashboards
 from bench.serving.pgbench import compare_with_pgbouncer
+from bench.serving.round_trips import count_round_trips
 from bench.shop import DATABASE as _SHOP_DATABASE
 from bench.shop.workload import shop
 from bench.ssb.workload import CLUSTER_BY, MIN_SPEEDUP, PUBLISHED_GOALS, star_schema
@@ -43,7 +44,7 @@ from proxy.demo.postgres import ServerError, ThrowawayServer
 
 # Upkeep is last because its dead rows would slow PostgreSQL's side of any comparison after it.
 _SSB_PARTS = ("build", "reads", "published", "fact-writes", "dimension-writes", "uncached-writes", "upkeep")
-_SERVING_PARTS = ("connections", "dashboards", "pgbench")
+_SERVING_PARTS = ("connections", "dashboards", "pgbench", "round-trips")
 _PARTS = ("auto", *_SSB_PARTS, "tpch", "tpch-auto", "shop-auto", *_SERVING_PARTS)
 _TPCH_DATABASE = "pgwide_tpch"  # The two benchmarks have tables of the same names.
 _SERVING_DATABASE = "pgwide_serving"
@@ -94,7 +95,7 @@ def _run(
     if only & {"auto", *_SSB_PARTS}:
         with prepare(ssb_workload, url, overrides, options.data) as source:
             if "auto" in only:  # Before any part writes.
-                yield "auto", compare_auto(source, runs, seed)
+                yield "auto", compare_auto(source, runs, seed, with_crowd=True)
             if ssb_parts := only & set(_SSB_PARTS):
                 with set_up(source) as testbed:
                     yield from _run_ssb(testbed, ssb_parts, options)
@@ -113,13 +114,13 @@ def _run(
     if only & set(_SERVING_PARTS):
         allow_open_files()
         workload = star_schema(min(options.scale, _SERVING_SCALE), options.cluster_by)
-        with (
-            prepare(
-                workload, own_database(url, _SERVING_DATABASE), overrides or {"jit": "off"}, options.data
-            ) as source,
-            set_up(source) as testbed,
-        ):
-            yield from _run_serving(testbed, options)
+        serving_url = own_database(url, _SERVING_DATABASE)
+        with prepare(workload, serving_url, overrides or {"jit": "off"}, options.data) as source:
+            if only & set(_SERVING_PARTS) - {"round-trips"}:
+                with set_up(source) as testbed:
+                    yield from _run_serving(testbed, options)
+            if "round-trips" in only:
+                yield "round-trips", count_round_trips(source, seed)
 
 
 def _run_serving(testbed: Testbed, options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:

@@ -10,13 +10,15 @@ from bench.output import report
 from bench.output.report import Outcome
 from bench.peers import show
 from bench.server.testbed import Source, set_up
+from bench.serving.crowd import measure_crowd
 from bench.serving.memory import peak_resident_bytes
 from bench.training import MAX_ROUNDS, Training, design, train
 
 _MAX_MEMORY = 4 << 30
 
 
-def compare_auto(source: Source, runs: int, seed: int) -> Outcome:
+def compare_auto(source: Source, runs: int, seed: int, *, with_crowd: bool = False) -> Outcome:
+    """`with_crowd`, the trained proxy then also serves many clients at once."""
     workload, goals = source.workload, source.workload.auto_goals
     draws = [Draws.of(template, seed, MAX_ROUNDS, runs + 1) for template in workload.templates]
     with set_up(source, auto=True) as testbed, disk.DirectoryWatch(testbed.data_dir) as watch:
@@ -37,8 +39,9 @@ def compare_auto(source: Source, runs: int, seed: int) -> Outcome:
             f"{_megabytes(total)} for these tables, and {_megabytes(heaps)} for their heaps alone",
         }
         outcome = judge(testbed, "--auto", measurements, goals, facts)
+        crowd = [measure_crowd(testbed, seed)] if with_crowd else []
 
-    failures = [*training.failures, *outcome.failures]
+    failures = [*training.failures, *(failure for each in (outcome, *crowd) for failure in each.failures)]
     if memory > _MAX_MEMORY:
         failures.append(f"the proxy's memory reached {_megabytes(memory)}, above {_megabytes(_MAX_MEMORY)}")
     if stored > goals.max_disk_share * total:
@@ -47,7 +50,8 @@ def compare_auto(source: Source, runs: int, seed: int) -> Outcome:
         "learning": {"rounds": training.rounds, "seconds": round(training.seconds, 1), "caches": len(caches)},
         "bytes": {"peak memory": memory, "disk": stored, "peak disk": watch.peak, "PostgreSQL": total, "heaps": heaps},
     }
-    return Outcome(f"{outcome.markdown}\n\n{_listing(caches)}", failures, {**outcome.figures, **figures})
+    sections = (outcome.markdown, _listing(caches), *(each.markdown for each in crowd))
+    return Outcome("\n\n".join(sections), failures, {**outcome.figures, **figures})
 
 
 def _learning(training: Training, *, changed_later: bool) -> str:

@@ -1,4 +1,4 @@
-"""What relaying costs: `pgbench -S` directly, through PgBouncer, and through a proxy with caches of other tables."""
+"""What relaying costs: `pgbench -S` directly, through PgBouncer, and through a proxy that caches the very table."""
 
 import re
 import subprocess
@@ -11,24 +11,27 @@ from bench.server.testbed import Testbed
 from bench.serving.pgbouncer import running_pgbouncer
 from proxy.demo.postgres import ServerError, find_programs
 
-_MIN_RATIO = 0.7
+_MIN_RATIO = 0.8
 _SCALE, _CLIENTS = 10, 8
-_PROTOCOLS = ("simple", "prepared")  # The goal is for the first, which is pgbench's default.
+_PROTOCOLS = ("simple", "extended", "prepared")
 _PEERS = ("PostgreSQL", "PgBouncer", "pgwide")
 
 
 def compare_with_pgbouncer(testbed: Testbed, runs: int, seconds: int) -> Outcome:
     log("loading pgbench's tables")
-    _pgbench("--initialize", "--quiet", "--unlogged-tables", f"--scale={_SCALE}", testbed.url)
-    failures = testbed.wrong_answers()  # The cache serves, and its stream is past the load.
+    _pgbench("--initialize", "--quiet", f"--scale={_SCALE}", testbed.url)
+    testbed.proxy.execute("CREATE CACHE accounts FOR TABLE pgbench_accounts")
+    failures = testbed.wrong_answers()  # The stream is past the load.
     with running_pgbouncer(testbed.postgres.info) as pgbouncer:
         urls = dict(zip(_PEERS, (testbed.url, pgbouncer.url, testbed.process.url()), strict=True))
         rates = {protocol: _take_turns(urls, protocol, runs, seconds) for protocol in _PROTOCOLS}
+    testbed.proxy.execute("DROP CACHE accounts")
     _pgbench("--initialize", "--init-steps=d", testbed.url)
 
     ratios = {protocol: [run["pgwide"] / run["PgBouncer"] for run in rates[protocol]] for protocol in _PROTOCOLS}
-    if (ratio := median(ratios[_PROTOCOLS[0]])) < _MIN_RATIO:
-        failures.append(f"pgwide reached {ratio:.2f} times PgBouncer's throughput, below {_MIN_RATIO}")
+    for protocol, own in ratios.items():
+        if (ratio := median(own)) < _MIN_RATIO:
+            failures.append(f"{protocol}: pgwide reached {ratio:.2f} times PgBouncer's throughput, below {_MIN_RATIO}")
     rows = [
         (
             protocol,
@@ -39,7 +42,7 @@ def compare_with_pgbouncer(testbed: Testbed, runs: int, seconds: int) -> Outcome
     ]
     method = f"Transactions a second, the median of {runs} interleaved runs of {seconds} s."
     facts = {
-        "pgbench": f"scale {_SCALE}, {_CLIENTS} clients",
+        "pgbench": f"scale {_SCALE}, {_CLIENTS} clients; pgwide has a cache of `pgbench_accounts`",
         "Peer": f"{pgbouncer.version}, in session mode",
         "Machine": machine.describe(),
     }

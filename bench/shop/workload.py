@@ -29,7 +29,7 @@ def shop(scale: float) -> Workload:
         ),
         create_caches=(),
         goals=Goals(),
-        auto_goals=Goals(min_speedup=50, max_slowdown=1.25),
+        auto_goals=Goals(min_speedup=130, max_slowdown=1.25),
         megabytes=700 * scale,
         page_costs=("1.1", "4"),
         warm_up=(),

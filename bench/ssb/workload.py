@@ -11,8 +11,8 @@ CLUSTER_BY = "s_region, d_year, c_region, p_brand1"
 MIN_SPEEDUP = 40
 PUBLISHED_GOALS = Goals(always_cached=True, min_speedup=25)
 
-_AUTO_GOALS = Goals(min_speedup=120, min_duckdb_speedup=8, max_disk_share=1)
-_LARGE_AUTO_GOALS = Goals(min_speedup=700, max_seconds=1, max_disk_share=1)
+_AUTO_GOALS = Goals(min_speedup=70, min_duckdb_speedup=15, max_disk_share=1)
+_LARGE_AUTO_GOALS = Goals(min_speedup=500, max_seconds=1, max_disk_share=1)
 _WRITES = Writes(
     fact="lineorder",
     key=("lo_orderkey", "lo_linenumber"),

@@ -62,7 +62,7 @@ def tpch(scale: float) -> Workload:
         templates=templates(scale),
         create_caches=tuple(" ".join(statement.split()) for statement in _CACHES),
         goals=Goals(min_cached=16, max_slowdown=1.25),
-        auto_goals=Goals(min_speedup=8),
+        auto_goals=Goals(min_speedup=8, min_duckdb_speedup=1.5, max_slowdown=1),
         megabytes=900 * scale,
         # A pass over the queries is long, so only JIT is tried both ways, after one scan of each table.
         page_costs=("1.1",),
