@@ -20,6 +20,7 @@ from accelerator.plan_cache.analysis import Planned
 from accelerator.plan_cache.cache import Parsed, Planner
 from accelerator.plan_cache.speculation import Speculation
 from accelerator.routing import RelayedTimes, RouteTimes
+from accelerator.savings import Savings
 from accelerator.session.facts import read_clearance
 from accelerator.session.finish import Finish
 from accelerator.session.injected import InjectedSession
@@ -61,6 +62,7 @@ class Accelerator:
         self.store = store
         self.advisor = Advisor(store, policy)
         self.misses = Misses(self.advisor.workload)
+        self.savings = Savings()
         self.sampler = Sampler(store, verify_sample)
         self._planner = Planner(store)
         self._labels = LabelCheck()
@@ -92,6 +94,7 @@ class Accelerator:
             if request.runs_at_once:
                 history.timed_in_postgres(constants, seconds)
             self.misses.add(miss, wasted + seconds)
+            self.savings.add(parsed.shape.text, -wasted)
             self.advisor.workload.note(parsed.shape.text, request.sql, seconds, miss.reason, parsed.shape.sighting)
 
         return Declined(PassThrough(miss.reason, has_probed=True, deadline=injected.shortened_deadline), on_answered)
@@ -115,6 +118,7 @@ class Accelerator:
         injected.raise_if_interrupted()
         # The client need not wait for this. It runs before the task of any later statement.
         asyncio.get_running_loop().call_soon(self._count, parsed, execution, fetches, time.monotonic())
+        self.savings.add(parsed.shape.text, execution.record.postgres_seconds - injected.seconds_spent)
         return _answer(cache_route(execution.planned.plan), request, execution.probe, finish, parsed.shape.text)
 
     def _count(self, parsed: Parsed, execution: Execution, fetches: list[Fetch], ended: float) -> None:

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import lru_cache
+from hashlib import sha256
 from typing import NamedTuple, Protocol
 
 from catalog.durations import parse_duration
@@ -106,7 +107,7 @@ class PassThrough:
 
 @dataclass(slots=True)
 class Miss:
-    """The selects of one shape that went to PostgreSQL for one reason."""
+    """The selects of one shape that went to PostgreSQL, with the latest reason."""
 
     statement: str
     reason: Reason
@@ -114,6 +115,21 @@ class Miss:
     hint: str | None = None
     calls: int = 0
     seconds: float = 0
+
+
+@dataclass(slots=True)
+class Saving:
+    """The seconds that the selects of one shape have saved and lost, against PostgreSQL alone."""
+
+    statement: str
+    calls: int = 0
+    saved: float = 0
+    lost: float = 0
+
+    @property
+    def digest(self) -> str:
+        """A short name for the statement, the same in every run."""
+        return sha256(self.statement.encode()).hexdigest()[:8]
 
 
 class ClientConnection(Protocol):

@@ -1,4 +1,4 @@
-"""The selects that went to PostgreSQL, by shape and reason, with no literals. They belong to the event loop."""
+"""The selects that went to PostgreSQL, by shape, with no literals. They belong to the event loop."""
 
 from accelerator.fingerprint import fingerprint
 from accelerator.interface import LEAST_MISS_SECONDS, MAX_SQL_BYTES, Miss
@@ -14,7 +14,7 @@ _NO_MISS = (Reason.MODE_OFF, Reason.OTHER_DATABASE, Reason.NOT_A_SELECT)
 class Misses:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self._entries: dict[tuple[str, Reason], Miss] = {}
+        self._entries: dict[str, Miss] = {}
 
     def ranked(self) -> list[Miss]:
         fixes = {shape[:_MOST_CHARACTERS]: fix for shape, fix in self._workload.fixes().items()}
@@ -25,11 +25,11 @@ class Misses:
     def add(self, miss: Miss, seconds: float) -> None:
         if miss.reason in _NO_MISS or not miss.statement:
             return
-        key = miss.statement[:_MOST_CHARACTERS], miss.reason
+        key = miss.statement[:_MOST_CHARACTERS]
         if key not in self._entries and len(self._entries) >= _MOST_ENTRIES:
             del self._entries[min(self._entries, key=lambda each: self._entries[each].seconds)]
-        entry = self._entries.setdefault(key, Miss(*key))
-        entry.detail, entry.hint = miss.detail, miss.hint
+        entry = self._entries.setdefault(key, Miss(key, miss.reason))
+        entry.reason, entry.detail, entry.hint = miss.reason, miss.detail, miss.hint
         entry.calls += 1
         entry.seconds += seconds
 

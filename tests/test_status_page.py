@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from accelerator.interface import Saving
 from proxy.status_page import figures
 from proxy.status_page.history import Sample
 from proxy.status_page.latency_chart import latency_chart
@@ -68,6 +69,30 @@ def test_each_select_counts_once_under_its_route(sales):
     assert grown["pgwide_postgres_selects_total", "unsafe_function"] == 2
     assert grown["pgwide_postgres_select_seconds_total", "no_cache"] >= 0.04
     assert grown["pgwide_cache_hits_total", "c"] == 2
+
+
+def test_the_time_saved_and_lost_is_shown_for_each_statement(sales):
+    sales.direct.must("""CREATE FUNCTION slow(n bigint) RETURNS bigint STABLE LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM pg_sleep(0.5) WHERE current_query() NOT LIKE '%unnest%'; RETURN n; END $$""")
+    sql, missed, client = "SELECT slow(count(*)) FROM sale", "SELECT array_agg(day) FROM sale", sales.proxied
+    before = metrics(sales)
+    client.must("BEGIN")
+    client.must(sql)
+    client.must("INSERT INTO other VALUES (1)")
+    for each in (sql, missed):
+        client.must(each)
+    client.must("ROLLBACK")
+    for each in (missed, sql):
+        client.must(each)
+    assert client.route() == "cache:c"
+    found = metrics(sales)
+    assert found["pgwide_saved_seconds_total",] > before["pgwide_saved_seconds_total",]
+    assert found["pgwide_statement_saved_seconds_total", Saving(sql).digest] > 0
+    assert found["pgwide_statement_saved_seconds_total", Saving(missed).digest] == 0
+    assert found["pgwide_statement_lost_seconds_total", Saving(missed).digest] > 0
+    assert Saving(sql).digest in page(sales)
+    rows = [row[1:3] for row in client.must("SHOW CACHE MISSES").text if row[3] == missed]
+    assert rows == [("2", "order_dependent")], "one row, though its first call was refused for another reason"
 
 
 def test_a_cache_that_follows_commits(sales):

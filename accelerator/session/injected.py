@@ -6,6 +6,7 @@ owns the `InjectedSession` and the connection until it concludes or abandons the
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
@@ -30,7 +31,7 @@ class InjectedSession:
     def __init__(self, client: ClientConnection) -> None:
         self.client = client
         self.role: str | None = None  # The session's current one, once it has been asked.
-        self._started = asyncio.get_running_loop().time()
+        self._started = time.monotonic()  # The event loop has the same clock, in whole milliseconds.
         self._deadline: float | None = None  # By statement_timeout.
         self._budget_ends: float | None = None  # Then the attempt gives way to the original.
         self.next_batch = Batch()  # Holds what must be undone before anything else runs.
@@ -86,6 +87,10 @@ class InjectedSession:
         self._budget_ends = None if seconds is None else self._started + seconds
 
     @property
+    def seconds_spent(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
     def seconds_left(self) -> float | None:
         """Of the attempt's budget, if it has one."""
         return self._budget_ends and self._budget_ends - asyncio.get_running_loop().time()
@@ -93,7 +98,7 @@ class InjectedSession:
     @property
     def shortened_deadline(self) -> float | None:
         """The statement's deadline, if a noticeable part of its time has been spent here."""
-        spent = asyncio.get_running_loop().time() - self._started
+        spent = self.seconds_spent
         return self._deadline if self._deadline and spent > _NOTICEABLE * (self._deadline - self._started) else None
 
     def raise_if_interrupted(self) -> None:

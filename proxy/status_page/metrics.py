@@ -33,6 +33,7 @@ class _Collected(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from _selects(self.report)
+        yield from _savings(self.report.store)
         yield from _caches(self.report.store)
         yield from _server(self.report)
         yield from _processes(self.report.pids)
@@ -54,6 +55,17 @@ def _selects(report: Report) -> Iterator[Metric]:
         counts.add_metric([reason], latencies.count)
         seconds.add_metric([reason], latencies.seconds)
     yield from (durations, counts, seconds)
+
+
+def _savings(store: StoreReport) -> Iterator[Metric]:
+    if not store.is_worker_up:
+        return
+    for kind, meaning in (("saved", "Time that caches saved clients"), ("lost", "Time that trying caches cost them")):
+        yield CounterMetricFamily(f"pgwide_{kind}_seconds", f"{meaning}.", getattr(store.saving, kind))
+        each = CounterMetricFamily(f"pgwide_statement_{kind}_seconds", f"{meaning}, by shape.", labels=["statement"])
+        for saving in store.savings:
+            each.add_metric([saving.digest], getattr(saving, kind))
+        yield each
 
 
 def _caches(store: StoreReport) -> Iterator[Metric]:

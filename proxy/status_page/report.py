@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from accelerator.interface import Miss
+from accelerator.interface import Miss, Saving
 from catalog.definitions import Refresh
 from proxy.status_page.history import Sample
 from proxy.status_page.join_graph import JoinGraph
@@ -53,6 +53,8 @@ class StoreReport:
     states: tuple[str, ...] = ()  # All that a cache can be in.
     wal: Wal | None = None  # If there is a slot.
     misses: list[Miss] = field(default_factory=list)
+    saving: Saving = field(default_factory=lambda: Saving(""))  # Of all statements.
+    savings: list[Saving] = field(default_factory=list)  # The largest.
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from store.replication.obstacles import Obstacle
 from store.replication.options import Options
 from store.replication.slot import read_slot
 
-_MISSES_SHOWN = 10
+_MISSES_SHOWN, _SAVINGS_SHOWN = 10, 50
 _UPSTREAM_SECONDS = 3
 _UNCONFIRMED = "SELECT greatest(pg_current_wal_lsn() - $1::pg_lsn, 0)::int8"
 # The messages of these SQLSTATEs name objects and nothing else: no connection, no privilege, no table, a lock.
@@ -27,6 +27,7 @@ class Reporter:
     def __init__(self, accelerator: Accelerator, options: Options) -> None:
         self._misses, self._store, self._options = accelerator.misses, accelerator.store, options
         self._connection = self._store.upstream.keep_connection({}, lambda: None)  # No statement waits behind it.
+        self._savings = accelerator.savings
         self._sizes = Sizes(self._store.backend)
 
     async def report(self) -> StoreReport:
@@ -40,6 +41,8 @@ class Reporter:
             states=tuple(map(str, State)),
             wal=wal,
             misses=self._misses.ranked()[:_MISSES_SHOWN],
+            saving=self._savings.total,
+            savings=self._savings.ranked(_SAVINGS_SHOWN),
         )
 
     def _caches(self) -> list[Cache]:
