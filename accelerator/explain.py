@@ -50,10 +50,10 @@ def _engine_steps(execution: Execution, reduction: Reduction, fetch: Fetch) -> I
             columns = ", ".join(column.name for column in columns_of(*rollup.keys))
             yield "roll-up", f"{rollup.name}, " * bool(rollup.name) + (f"by {columns}" if columns else "of all rows")
     if fetch.is_folded:
-        yield "folded in", "commits that are not merged yet"
+        yield "folded in", f"commits that are not merged yet, by {'the engine' if fetch.is_lent else 'the kernel'}"
     yield from (("lookup", lookup_sql(each, len(execution.probe.parameter_types))) for each in reduction.lookups)
     query, nested_names = with_user_names(fetch.query, [version.wide for version in fetch.versions])
     sql, dialect, runs_on = execution.store.backend.explain(fetch.versions, query)
-    if runs_on:
+    if runs_on := "the kernel, on a copy of the roll-up in memory" if fetch.is_in_memory else runs_on:
         yield "runs on", runs_on
     yield "engine", laid_out(sql, dialect, nested_names)

@@ -135,7 +135,8 @@ class SelectPlanner:
         self._caches, self._session_inputs, self._capabilities = caches, session_inputs, capabilities
         self._mirrors = [mirror for cache in caches for mirror in cache.dimensions]
         self._sizes = {table.table: table.rows for table in (*caches, *self._mirrors)}
-        self._sizes |= {rollup.table: rollup.rows for cache in caches for rollup in cache.rollups}
+        self._rollups = {rollup.table: rollup.rows for cache in caches for rollup in cache.rollups}
+        self._sizes |= self._rollups
         self._facts = {cache.schema.roles[0].table for cache in caches}
         self._done: dict[Select, Select] = {}  # GROUP BY 1 repeats a subquery, which must stay the same.
         self._relations: dict[tuple[Derived, bool], tuple[Input, list[Match]] | None] = {}  # None if it is inexact.
@@ -412,14 +413,14 @@ class SelectPlanner:
         ids = {id_: next(self.ids) for id_ in made.queries}  # Candidates share their first match.
         for id_, query in ((id_, preaggregated(each)) for id_, each in made.queries.items()):
             run = rolled_up(query, self._caches)
-            rows, scan = rows_out(run, self._sizes), cost.scan_seconds(run, self._sizes)
+            rows, (fixed, scan) = rows_out(run, self._sizes), cost.query_seconds(run, self._sizes, self._rollups.keys())
             own = tuple(match for match in self._matches if match.cache.table in query.tables)
             own = tuple(match for match in own if match.partial.id == id_) or own
             lookups = lookups_of(query)
             cause = lru_cache(partial(_worded, partial(made.cause, id_), self._query))
             self._reductions[ids[id_]] = Reduction(query, own, run.tables, scan, rows, max_rows, lookups, cause)
             handed_over = rows if rows <= max_rows else rows * rows
-            fixed = cost.QUERY + cost.MIRROR * any(mirror.table in query.tables for mirror in self._mirrors)
+            fixed += cost.MIRROR * any(mirror.table in query.tables for mirror in self._mirrors)
             asking = sum(cost.LOOKUP_VALUE * each.size + self.seconds(each.expr) for each in lookups_of(run))
             asking += sum(each.seconds for each in self.answers_in(query))
             self._costs[ids[id_]] = fixed + scan + asking + cost.PARTIAL_ROW * handed_over

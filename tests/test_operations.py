@@ -1,14 +1,17 @@
 """Each operation that the engine may run gives PostgreSQL's result on edge values, and the engine does run it.
 
-With commits folded in, a part of each answer comes from the interpreter instead, or from rows lent to the engine.
+With commits folded in, a part of each answer comes from the kernel instead, or from rows lent to the engine.
 """
 
 import re
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
 from rewriter.physical.nodes import ClassOf, Joining, OneOf, Op, Window
+from store.kernel.grouping import AGGREGATES
+from store.kernel.operations import ON_VALUES, ON_VECTORS
 from tests.operations import tables, texts, times
 from tests.operations.case import Statement, Values
 from tests.operations.cases import CASES, ROLLUP
@@ -21,6 +24,18 @@ from tests.support.waiting import wait_until
 
 # No engine sees FITTED: test_hidden_values.py has what it becomes.
 OPERATIONS = (*(op for op in Op if op is not Op.FITTED), *Joining, *WAYS, OneOf, ClassOf, Window)
+# A distinct count is never folded in apart: tests/kernel has the kernel's.
+IN_KERNEL = {*ON_VECTORS, *ON_VALUES, *AGGREGATES, Op.IN, Op.SHIFT, Op.CAST, OneOf} - {Op.COUNT_DISTINCT}
+# Roll-ups with a group for each row. The keys of one must pack into an integer.
+BY_ROW = {
+    "edge": (
+        "small, whole, big, fixed, bare, long, single, double, flag",
+        "word, bytewise, padded, id, mood, day, local, at, flag, whole, small",
+        "hours, days, brief, clock, fee, ip, net, flag, small",
+    ),
+    "recent": ("at, local, day",),
+    "old": ("at, local, day",),
+}
 
 # A session's zone, a table, and local times at which the clock jumps.
 CLOCKS = (
@@ -102,9 +117,33 @@ def test_operation(db, check, operation):
     if operation in texts.NEED_ICU and db.direct.value("SELECT lower('AΣ')") != "aς":
         pytest.skip("needs a database with a collation of ICU's")
     assert CASES.get(operation), "it has no case"
+    folds = ""
     for case in CASES[operation]:
-        engine = "\n".join(unwrapped(text) for step, text in check(db, case) if step == "engine")
+        folds += dict(lines := check(db, case)).get("folded in", "")
+        engine = "\n".join(unwrapped(text) for step, text in lines if step == "engine")
         assert re.search(TRACES[operation], engine), f"the engine did not run it\nfor: {case.sql}\nbut: {engine}"
+    assert check is stored or operation not in IN_KERNEL or "by the kernel" in folds
+
+
+def test_operations_on_roll_ups_in_memory(db):
+    """There the kernel computes on each key's distinct values, whether or not a row that passes has them."""
+    rollups = [(table, f"r{at}", keys) for table, listed in BY_ROW.items() for at, keys in enumerate(listed)]
+    cases = [case for op in IN_KERNEL for case in CASES[op] if isinstance(case, Values) and case.table in BY_ROW]
+
+    def is_in_memory(case):
+        return "in memory" in dict(db.proxied.must(f"EXPLAIN CACHE {case.sql}").text).get("runs on", "")
+
+    for table, name, keys in rollups:
+        db.proxied.must(f"ALTER CACHE {table} ADD ROLLUP {name} (n, {keys})")
+    try:
+        db.proxied.must("SHOW CACHES")
+        for table, _, keys in rollups:
+            wait_until(partial(is_in_memory, Values(table, keys)))
+        in_memory = ["runs on" in dict(case.check(db)) for case in dict.fromkeys(cases)]
+        assert sum(in_memory) > len(in_memory) / 2  # The others read columns of two roll-ups.
+    finally:
+        for table, name, _ in rollups:
+            db.proxied.must(f"ALTER CACHE {table} DROP ROLLUP {name}")
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,18 @@ from advisor.design.demands import EXACT, GRAINS, Demand, Key, finest
 from advisor.design.spelling import expression
 from advisor.design.wide_design import BULKY, FEW_VALUES, LARGEST_ROLLUP
 from catalog.types import Kind
+from rewriter import cost
 from rewriter.logical.nodes import Aggregate, Call, Expr, Ref, String
 from rewriter.logical.trees import refs, substitute
 from rewriter.logical.types import likely_type
 from rewriter.matching.cache_schema import RollupSchema, WideTable
-from rewriter.physical.clustering import best_order, rows_scanned
+from rewriter.physical.clustering import best_order, rows_in_memory, rows_scanned
 
 MAX_ROLLUPS = 48
 RECURRING_CALLS, LEAST_CALLS = 2, 1.5  # A statement recurs if it has come twice, and lately.
 
 _VALUE_SECONDS = 1e-9  # The engine's time to read one column of one row.
+_PLANNING_SECONDS = cost.QUERY - cost.KERNEL_QUERY  # What DuckDB takes beyond the kernel, with no rows.
 _LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE = 0.0004, 0.4  # The least that a roll-up must save each call.
 _SHARING_SECONDS, _SHARING_FACTOR = 0.00015, 1.3  # A call may be slower by either, so that a roll-up can be shared.
 _NEIGHBOURS = 4
@@ -27,6 +29,9 @@ _MERGE_SECONDS, _MERGE_ROW_SECONDS = 0.01, 5e-9
 _MAINTENANCE_SHARE = 0.2  # The share of a core that maintaining all of a cache's roll-ups may take.
 _TENURE = 2  # An existing roll-up yields only to one that is this much better.
 _SLACK = 1.2
+_LARGEST_IN_MEMORY = (
+    0.8  # Like `LARGEST_ROLLUP`, for one of which the kernel reads so little that its size hardly counts.
+)
 _ORIGIN = "1000-01-01 00:00+00"
 
 
@@ -79,8 +84,8 @@ class Chooser:
         candidates += [self._choice(each, [other for other in existing if other is not each]) for each in existing]
 
         def merit(choice: Choice) -> float:
-            cost = choice.design.size / max(room, 1) + self._maintenance(choice.design) / _MAINTENANCE_SHARE
-            return choice.gain * (_TENURE if choice.design.name else 1) / cost
+            price = choice.design.size / max(room, 1) + self._maintenance(choice.design) / _MAINTENANCE_SHARE
+            return choice.gain * (_TENURE if choice.design.name else 1) / price
 
         chosen: list[Choice] = []
         for choice in sorted(candidates, key=merit, reverse=True):
@@ -111,13 +116,16 @@ class Chooser:
     def _gains(self, demand: Demand, existing: Sequence[RollupDesign]) -> bool:
         now = self._best_seconds(demand, existing)
         least = max(_LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE * now)
-        return (
-            now > least and self._is_small(own := self._design([demand])) and now - self._seconds(own, demand) >= least
-        )
+        if now <= least or not self._is_small(own := self._design([demand])):
+            return False
+        return now - self._rollup_seconds(own, demand) >= least
 
     def _is_small(self, design: RollupDesign) -> bool:
         """Whether a roll-up folds enough rows. One that exists has some slack, as its size was only estimated."""
-        return design.rows <= LARGEST_ROLLUP * self.cache.rows * (_SLACK if design.name else 1)
+        served = (demand for demand in self.calls if design.serves(demand))
+        is_in_memory = any(rows_in_memory(design.rows, dict(demand.shares)) is not None for demand in served)
+        share = _LARGEST_IN_MEMORY if is_in_memory else LARGEST_ROLLUP
+        return design.rows <= share * self.cache.rows * (_SLACK if design.name else 1)
 
     def _shared(self, demands: Iterable[Demand]) -> list[RollupDesign]:
         """Roll-ups for these demands.
@@ -168,15 +176,21 @@ class Chooser:
             calls * gain
             for demand, calls in self.calls.items()
             if design.serves(demand)
-            and (gain := self._best_seconds(demand, others) - self._seconds(design, demand)) > 0
+            and (gain := self._best_seconds(demand, others) - self._rollup_seconds(design, demand)) > 0
         ]
         return Choice(design, sum(gains), len(gains))
 
     def _best_seconds(self, demand: Demand, designs: Iterable[RollupDesign]) -> float:
         wide = RollupDesign(tuple(map(Key, self.cache.schema.cluster_by)), frozenset(), self.cache.rows)
-        return min(self._seconds(each, demand) for each in (wide, *(each for each in designs if each.serves(demand))))
+        served = (self._rollup_seconds(each, demand) for each in designs if each.serves(demand))
+        return min([_PLANNING_SECONDS + self._seconds(wide, demand), *served])
+
+    def _rollup_seconds(self, design: RollupDesign, demand: Demand) -> float:
+        rows = rows_in_memory(design.rows, dict(demand.shares))
+        return _PLANNING_SECONDS + self._seconds(design, demand) if rows is None else cost.KERNEL_ROW * rows
 
     def _seconds(self, design: RollupDesign, demand: Demand) -> float:
+        """DuckDB's time for the rows."""
         order = [(key.column, self._values(key)) for key in design.keys]
         columns = 1 + len(demand.keys) + len(demand.measures)
         return rows_scanned(design.rows, order, dict(demand.shares)) * columns * _VALUE_SECONDS

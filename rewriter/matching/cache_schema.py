@@ -127,6 +127,11 @@ class Rollup:
         """The columns of the wide table that the roll-up's keys read."""
         return frozenset(column.name for column in columns_of(*self.keys))
 
+    @property
+    def held(self) -> list[Stored]:
+        """Its own columns."""
+        return [*self.keys.values(), *self.measures.values()]
+
     @cached_property
     def order(self) -> Order:
         return order_of(self.keys)

@@ -20,7 +20,7 @@ from catalog.types import NUMERIC, Kind
 from rewriter.matching.cache_schema import Rollup, WideTable, measure_identity
 from rewriter.matching.rollup_edges import with_edges
 from rewriter.physical import calendar
-from rewriter.physical.clustering import rows_scanned, shares_of
+from rewriter.physical.clustering import rows_in_memory, rows_scanned, shares_of, suits_kernel
 from rewriter.physical.implication import implies
 from rewriter.physical.nodes import (
     BOOLEAN,
@@ -73,8 +73,11 @@ def over_cheapest(query: EngineQuery, rollups: Iterable[Rollup], wide: WideTable
     best, least = None, rows_scanned(wide.rows, wide.order, shares) if wide else math.inf
     for rollup in sorted(scans, key=lambda each: (scans[each], len(each.keys))):
         with suppress(Inexact):
-            require(scans[rollup] <= _DOUBT * least)
-            return over_rollup(query, rollup, applied)
+            is_short = scans[rollup] <= _DOUBT * least
+            require(is_short or rows_in_memory(rollup.rows, shares) is not None)
+            rewritten = over_rollup(query, rollup, applied)
+            require(is_short or suits_kernel(rewritten))
+            return rewritten
         with suppress(Inexact):
             best, least = with_edges(query, rollup, found(wide), partial(over_rollup, applied=applied), least)
     return best

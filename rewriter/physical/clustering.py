@@ -4,11 +4,29 @@ The engine skips a block of rows if its least and greatest values rule the filte
 constant's value, so they hold for a dashboard's other dates and choices too.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from rewriter.physical.cardinality import distinct
-from rewriter.physical.nodes import OneOf, Op, Operation, Scalar, Stored, Value, columns_of, terms_of
+from rewriter.physical.nodes import (
+    PERCENTILES,
+    ClassOf,
+    EngineQuery,
+    Lookup,
+    Measure,
+    OneOf,
+    Op,
+    Operation,
+    Output,
+    Scalar,
+    Stored,
+    Value,
+    Window,
+    columns_of,
+    terms_of,
+)
+from rewriter.physical.operations import TEXTUAL
 
 Key = TypeVar("Key", bound=Hashable)
 Order: TypeAlias = tuple[tuple[str, float], ...]  # Each column that a table is sorted by, with its number of values.
@@ -17,7 +35,9 @@ Order: TypeAlias = tuple[tuple[str, float], ...]  # Each column that a table is 
 # so with a size that does not divide it, some blocks would span two distant runs.
 BLOCK_ROWS = 20_480
 BOUND_SHARE = 0.4  # Of the rows, that pass one end of a range.
+_MOST_IN_MEMORY, _MOST_FOR_THE_KERNEL = 10_000_000, 150_000  # Rows of a roll-up, and of those that a query reads.
 _BOUNDS = (Op.LESS, Op.LESS_OR_EQUAL, Op.GREATER, Op.GREATER_OR_EQUAL)
+_NOT_IN_KERNEL = TEXTUAL | {Op.COVARIANCE, *PERCENTILES}
 _MOST_COLUMNS = 4
 _WORTH_A_COLUMN = 0.97
 
@@ -34,7 +54,9 @@ def shares_of(tests: Iterable[Scalar]) -> dict[str, float]:
     return shares
 
 
-def rows_scanned(rows: float, order: Iterable[tuple[Key, float]], shares: Mapping[Key, float]) -> float:
+def rows_scanned(
+    rows: float, order: Iterable[tuple[Key, float]], shares: Mapping[Key, float], block: float = BLOCK_ROWS
+) -> float:
     """The rows that a filter reads in a table of this order.
 
     Each run of wanted rows costs a block besides. An unfiltered column multiplies the runs of those after it.
@@ -42,9 +64,20 @@ def rows_scanned(rows: float, order: Iterable[tuple[Key, float]], shares: Mappin
     least, wanted, runs = rows, rows, 1.0
     for column, values in order:
         wanted *= (share := shares.get(column, 1))
-        least = min(least, wanted + runs * BLOCK_ROWS)
+        least = min(least, wanted + runs * block)
         runs *= max(values * share, 1)
     return least
+
+
+def rows_in_memory(rows: float, shares: Mapping[Key, float]) -> float | None:
+    """The rows that a filter reads in a roll-up that is sorted for it in memory. None if DuckDB would read it."""
+    wanted = rows * math.prod(shares.values())
+    return wanted if rows <= _MOST_IN_MEMORY and wanted <= _MOST_FOR_THE_KERNEL else None
+
+
+def suits_kernel(query: EngineQuery) -> bool:
+    """Whether the kernel is likely to have all the parts of a query. Only the store can be sure."""
+    return not any(each.joins or each.appended or any(map(_needs_duckdb, each.scalars())) for each in query.queries())
 
 
 def best_order(
@@ -64,6 +97,12 @@ def best_order(
             break
         order = best
     return order
+
+
+def _needs_duckdb(part: Output) -> bool:
+    if isinstance(part, Lookup):
+        return len(part.subjects) > 1 or not part.lookup_query.is_test
+    return part.op in _NOT_IN_KERNEL if isinstance(part, Operation | Measure) else isinstance(part, Window | ClassOf)
 
 
 def _share(test: Scalar) -> tuple[str, float] | None:

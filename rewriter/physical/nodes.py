@@ -5,12 +5,13 @@ The operations themselves, with the conditions under which they are exact, are i
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from catalog.types import BOOL, INT2, INT8, Kind, Type
 from rewriter.immutable import Immutable, node
@@ -25,9 +26,15 @@ MAX_ROWS = 1 << 40  # That one aggregate is taken to see.
 PERCENTILES = (Op.PERCENTILE, Op.PERCENTILE_BELOW, Op.PERCENTILE_ABOVE)
 PICKS = (Op.LAG, Op.LEAD, Op.FIRST_VALUE, Op.LAST_VALUE)
 HOLISTIC = (Op.COUNT_DISTINCT, Op.COVARIANCE, *PERCENTILES)
-_COMPARISONS = (Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_OR_EQUAL, Op.GREATER, Op.GREATER_OR_EQUAL)
 # On the values of constants. Python orders strings by code point, which is the bytewise order of UTF-8.
-COMPARE = {op: cast(Callable[[Any, Any], bool], op.value.python) for op in _COMPARISONS}
+COMPARE: dict[Op, Callable[[Any, Any], Any]] = {
+    Op.EQUAL: operator.eq,
+    Op.NOT_EQUAL: operator.ne,
+    Op.LESS: operator.lt,
+    Op.LESS_OR_EQUAL: operator.le,
+    Op.GREATER: operator.gt,
+    Op.GREATER_OR_EQUAL: operator.ge,
+}
 MIRRORED = {Op.LESS: Op.GREATER, Op.LESS_OR_EQUAL: Op.GREATER_OR_EQUAL}  # For operands that are swapped.
 MIRRORED |= {mirror: op for op, mirror in MIRRORED.items()}
 

@@ -14,23 +14,18 @@ SQL is a template, or a function of the operands' SQL. A template's fields are:
     {args}    all, with commas       {date}  the first operand, a count of days, as a date
 
 DuckDB's must be safe to nest, and of the result's type. Spark's dialect wraps numbers and booleans, but nothing else.
+The kernel's functions are in `store.kernel.operations`, as they need NumPy. What it lacks, DuckDB computes.
 """
 # ruff: noqa: PIE796  # Entries compare by identity, so two that read alike are still two operations.
 
-import math
-import operator
-import re
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
-from decimal import ROUND_DOWN, ROUND_HALF_UP
 from enum import Enum
-from functools import partial, reduce
 from types import EllipsisType
 from typing import Any
 
 from catalog.types import ADDRESSES, BOOL, CIDR, FLOAT8, INT2, INT4, INT8, JSONB, NUMERIC, TEXT, TIMES, Kind, Type
 from rewriter.logical.nodes import Syntax
-from rewriter.physical import datums, networks
 from rewriter.physical.datums import UNIX_DAY, UNIX_EPOCH
 
 NOT_EXACT = "the engine has no exact equivalent"
@@ -54,7 +49,7 @@ class IfKind:
 
 
 class Custom:
-    """A spelling that needs more than the operands' SQL or values. The dialect or the interpreter has a case for it."""
+    """A spelling that needs more than the operands' SQL. The dialect has a case for it."""
 
 
 Sql = str | IfKind | Callable[..., str] | Custom | None
@@ -62,15 +57,14 @@ Sql = str | IfKind | Callable[..., str] | Custom | None
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """A scalar operation. An engine whose SQL is None refuses it. Without `python`, DuckDB is lent the pending rows."""
+    """A scalar operation. An engine whose SQL is None refuses it."""
 
     takes: tuple[Operand | EllipsisType, ...]  # An ellipsis allows any number more of the operand before it.
     gives: Type | None  # None if the rule that builds it decides.
     duckdb: Sql = None
     spark: Sql = None
-    python: Callable[..., Any] | Custom | None = None  # Of the operands' values, as `datums` describes them.
     _: KW_ONLY
-    is_strict: bool = True  # A NULL operand gives NULL, and `python` is not called.
+    is_strict: bool = True  # A NULL operand gives NULL.
     may_raise: bool = False  # On some values. The statement then goes to PostgreSQL.
     implements: str | Syntax | None = None  # The name of a built-in function or operator, or a construct.
     bound: int = 0  # Of an integer result: its greatest magnitude.
@@ -93,7 +87,7 @@ class TextEntry(Entry):
 
 
 class AggregateEntry(Entry):
-    """An aggregate or a window function. `python` takes a list of each row's operands, without the rows with a NULL."""
+    """An aggregate or a window function."""
 
 
 CUSTOM = Custom()
@@ -133,7 +127,7 @@ def _both(template: str) -> tuple[Sql, Sql]:
 
 
 class Op(Enum):
-    """An engine operation. Its `value` is its entry: operands, result, then DuckDB's, Spark's and Python's spelling."""
+    """An engine operation. Its `value` is its entry: operands, result, then DuckDB's and Spark's spelling."""
 
     _value_: Entry
     __hash__ = object.__hash__  # Enum's own is written in Python, and plans are hashed for every statement.
@@ -143,39 +137,36 @@ class Op(Enum):
 
     # fmt: off
     # Logic.
-    AND = Entry((TRUTH, ...), BOOL, *_infix("AND"), partial(datums.connective, False),
-        is_strict=False, implements=Syntax.AND,
+    AND = Entry((TRUTH, ...), BOOL, *_infix("AND"), is_strict=False, implements=Syntax.AND,
         examples=("flag AND whole > 0", "flag AND NULL::boolean", "small BETWEEN -1 AND 6 AND flag"))
-    OR = Entry((TRUTH, ...), BOOL, *_infix("OR"), partial(datums.connective, True),
-        is_strict=False, implements=Syntax.OR,
+    OR = Entry((TRUTH, ...), BOOL, *_infix("OR"), is_strict=False, implements=Syntax.OR,
         examples=("flag OR whole > 0", "flag OR NULL::boolean", "word = 'a' OR word = 'absent' OR word IS NULL"))
-    NOT = Entry((TRUTH,), BOOL, "(NOT {0})", "NOT {0}", operator.not_, implements=Syntax.NOT,
+    NOT = Entry((TRUTH,), BOOL, "(NOT {0})", "NOT {0}", implements=Syntax.NOT,
         examples=("NOT flag", "NOT (word = 'absent')", "NOT (word = 'a' AND word = 'A')", "NOT (flag OR small < 0)"))
-    IS_TRUE = Entry((TRUTH,), BOOL, "({0} IS TRUE)", "{0} IS TRUE", lambda value: value is True,
-        is_strict=False, implements=Syntax.IS_TRUE,
+    IS_TRUE = Entry((TRUTH,), BOOL, "({0} IS TRUE)", "{0} IS TRUE", is_strict=False, implements=Syntax.IS_TRUE,
         examples=("flag IS TRUE", "flag IS NOT TRUE", "flag IS FALSE", "(word = 'a') IS NOT FALSE"))
-    IS_NULL = Entry((ANY,), BOOL, "({0} IS NULL)", "{0} IS NULL", lambda value: value is None, is_strict=False)
+    IS_NULL = Entry((ANY,), BOOL, "({0} IS NULL)", "{0} IS NULL", is_strict=False)
     """Exact unless the operand may be a row, which is null if all its fields are."""
-    CASE = Entry((TRUTH, ANY, ANY, ...), None, _case, _case, CUSTOM)
+    CASE = Entry((TRUTH, ANY, ANY, ...), None, _case, _case)
     """Conditions and results in turn, then the default. With one condition, Spark's dialect writes `if`."""
 
     # Equality is exact on operands of one type whose equal values are identical. Order needs `sorts_exactly` too.
-    EQUAL = Entry((ANY, ANY), BOOL, *_infix("="), operator.eq)
-    NOT_EQUAL = Entry((ANY, ANY), BOOL, *_infix("<>"), operator.ne)
-    IS_DISTINCT = Entry((ANY, ANY), BOOL, *_infix("IS DISTINCT FROM"), operator.ne, is_strict=False)
-    IN = Entry((ANY, ANY, ...), BOOL, "({0} IN ({rest}))", "{0} IN ({rest})", CUSTOM)
+    EQUAL = Entry((ANY, ANY), BOOL, *_infix("="))
+    NOT_EQUAL = Entry((ANY, ANY), BOOL, *_infix("<>"))
+    IS_DISTINCT = Entry((ANY, ANY), BOOL, *_infix("IS DISTINCT FROM"), is_strict=False)
+    IN = Entry((ANY, ANY, ...), BOOL, "({0} IN ({rest}))", "{0} IN ({rest})")
     """A value that is not a float, then constants."""
-    LESS = Entry((ANY, ANY), BOOL, *_infix("<"), operator.lt)
-    LESS_OR_EQUAL = Entry((ANY, ANY), BOOL, *_infix("<="), operator.le)
-    GREATER = Entry((ANY, ANY), BOOL, *_infix(">"), operator.gt)
-    GREATER_OR_EQUAL = Entry((ANY, ANY), BOOL, *_infix(">="), operator.ge)
+    LESS = Entry((ANY, ANY), BOOL, *_infix("<"))
+    LESS_OR_EQUAL = Entry((ANY, ANY), BOOL, *_infix("<="))
+    GREATER = Entry((ANY, ANY), BOOL, *_infix(">"))
+    GREATER_OR_EQUAL = Entry((ANY, ANY), BOOL, *_infix(">="))
 
     # Text. Lowering gives these only operands with deterministic collations. A text result takes their collation.
-    LIKE = Entry((STRING, constant(STRING)), BOOL, *_infix("LIKE"), datums.like, implements="~~",
+    LIKE = Entry((STRING, constant(STRING)), BOOL, *_infix("LIKE"), implements="~~",
         exact_if=lambda _, pattern: not {"_", "\\"} & set(pattern),
         reason="the pattern has an underscore or a backslash",
         examples=tuple(f"word LIKE '{each}'" for each in ("", "%", "a%", "%b", "a%%b", "%é%", "%L%L", "%\n")))
-    """An indivisible query, which never reaches the interpreter, may use _ as well."""
+    """pgwide's own patterns may use _ as well."""
     LENGTH = TextEntry((STRING,), INT4, "length({0})::INTEGER", implements="length", bound=_LONGEST,
         examples=("length(phrase)", "char_length(word)"))
     OCTET_LENGTH = TextEntry((STRING,), INT4, "strlen({0})::INTEGER", implements="octet_length", bound=_LONGEST,
@@ -263,112 +254,107 @@ class Op(Enum):
     """The text of the scalar at a path of words, in a value of the type json."""
 
     # Numbers. `arithmetic`, `decimals` and `doubles` give the results' types, and rule out overflow and underflow.
-    CAST = Entry((ANY,), None, CUSTOM, CUSTOM, CUSTOM)
+    CAST = Entry((ANY,), None, CUSTOM, CUSTOM)
     """To a physical type that holds the value exactly, or to the nearest double."""
     FITTED = Entry((EXACT,), None, CUSTOM, CUSTOM)
     """The number, in a physical type that is taken to hold it. The store replaces this before an engine sees it."""
-    ADD = Entry((NUMBER, NUMBER), None, *_infix("+"), operator.add)
-    SUBTRACT = Entry((NUMBER, NUMBER), None, *_infix("-"), operator.sub)
-    MULTIPLY = Entry((NUMBER, NUMBER), None, *_infix("*"), operator.mul)
+    ADD = Entry((NUMBER, NUMBER), None, *_infix("+"))
+    SUBTRACT = Entry((NUMBER, NUMBER), None, *_infix("-"))
+    MULTIPLY = Entry((NUMBER, NUMBER), None, *_infix("*"))
     DIVIDE = Entry((NUMBER, NUMBER), None,
-        IfKind(Kind.FLOAT, "({0} / {1})", "({0} // {1})"), IfKind(Kind.FLOAT, "{0} / {1}", "{0} div {1}"), CUSTOM)
+        IfKind(Kind.FLOAT, "({0} / {1})", "({0} // {1})"), IfKind(Kind.FLOAT, "{0} / {1}", "{0} div {1}"))
     """Doubles by anything but zero. Integers by a positive constant, rounding towards zero."""
-    MODULO = Entry((INTEGER, constant(INTEGER)), None, *_infix("%"), datums.modulo)
+    MODULO = Entry((INTEGER, constant(INTEGER)), None, *_infix("%"))
     """By a positive constant."""
     NONZERO = Entry((DOUBLE,), FLOAT8, "coalesce((CASE WHEN {0} = 0 THEN 'division by zero' END)::DOUBLE, {0})",
-        "if({0} = 0, raise_error('division by zero'), {0})", datums.nonzero, may_raise=True)
+        "if({0} = 0, raise_error('division by zero'), {0})", may_raise=True)
     """Its operand, unless that is zero."""
-    WHOLE_QUOTIENT = Entry((INTEGER, INTEGER), None, "({0} // {1})", None, datums.divide, may_raise=True)
+    WHOLE_QUOTIENT = Entry((INTEGER, INTEGER), None, "({0} // {1})", may_raise=True)
     """By any integer but zero, rounding towards zero."""
-    REMAINDER = Entry((EXACT, EXACT), None, "({0} % {1})", None, datums.modulo, may_raise=True)
-    QUOTIENT = Entry((EXACT, EXACT, INTEGER), NUMERIC, CUSTOM, None, CUSTOM, may_raise=True)
+    REMAINDER = Entry((EXACT, EXACT), None, "({0} % {1})", may_raise=True)
+    QUOTIENT = Entry((EXACT, EXACT, INTEGER), NUMERIC, CUSTOM, may_raise=True)
     """Rounded to the third operand's number of places, if that fits. Spark lacks 128-bit integers."""
-    QUOTIENT_SCALE = Entry((EXACT, EXACT), INT2, CUSTOM, None, datums.quotient_scale)
+    QUOTIENT_SCALE = Entry((EXACT, EXACT), INT2, CUSTOM)
     """The places that give their quotient 16 digits, by PostgreSQL's reckoning."""
-    CHECKED = Entry((EXACT,), None, CUSTOM, None, CUSTOM, may_raise=True)
+    CHECKED = Entry((EXACT,), None, CUSTOM, may_raise=True)
     """The number, in an integer type or a numeric(p, s), if that holds it."""
-    DECIMAL = Entry((DOUBLE,), NUMERIC, CUSTOM, None, CUSTOM, may_raise=True)
+    DECIMAL = Entry((DOUBLE,), NUMERIC, CUSTOM, may_raise=True)
     """The digits that PostgreSQL keeps of a float, if it is zero or within `doubles.DECIMAL_EXPONENTS`."""
-    LEAST_SCALE = Entry((EXACT,), INT2, "length(rtrim(split_part({0}::VARCHAR, '.', 2), '0'))::SMALLINT", None,
-        datums.least_scale)
+    LEAST_SCALE = Entry((EXACT,), INT2, "length(rtrim(split_part({0}::VARCHAR, '.', 2), '0'))::SMALLINT")
     """The places that a numeric has without its trailing zeros."""
-    LONG_DOUBLE = Entry((EXACT,), FLOAT8, "{0}::VARCHAR::DOUBLE", None, datums.double)
+    LONG_DOUBLE = Entry((EXACT,), FLOAT8, "{0}::VARCHAR::DOUBLE")
     """The double that is nearest to a numeric with too many digits for `CAST`."""
-    ROUND = Entry((EXACT, constant(INTEGER)), NUMERIC, "round({args})::{type}", "round({args})",
-        partial(datums.rounded, ROUND_HALF_UP))
+    ROUND = Entry((EXACT, constant(INTEGER)), NUMERIC, "round({args})::{type}", "round({args})")
     """To so many places, with halves away from zero."""
     TRUNCATE = Entry((EXACT, constant(INTEGER)), NUMERIC, "trunc({args})::{type}",
-        "if({0} < 0, ceil({0}, {1}), floor({0}, {1}))", partial(datums.rounded, ROUND_DOWN))
+        "if({0} < 0, ceil({0}, {1}), floor({0}, {1}))")
     FLOOR = Entry((NUMBER,), None, "floor({0})::{type}",
-        IfKind(Kind.FLOAT, "if({0} % 1 = 0, {0}, floor({0}))", "floor({0})"), CUSTOM)
+        IfKind(Kind.FLOAT, "if({0} % 1 = 0, {0}, floor({0}))", "floor({0})"))
     """Spark's own floor of a double is a BIGINT, which has no minus zero."""
-    NEAREST = Entry((DOUBLE,), INT8, "{0}::BIGINT", None, round)
+    NEAREST = Entry((DOUBLE,), INT8, "{0}::BIGINT")
     """The nearest integer, with halves to the even one. Of a double with no known bound it is under a `CHECKED`."""
-    CEILING = Entry((DOUBLE,), FLOAT8, "ceil({0})", None, partial(datums.whole_double, math.ceil))
-    WHOLE_PART = Entry((DOUBLE,), FLOAT8, "trunc({0})", None, partial(datums.whole_double, math.trunc))
+    CEILING = Entry((DOUBLE,), FLOAT8, "ceil({0})")
+    WHOLE_PART = Entry((DOUBLE,), FLOAT8, "trunc({0})")
     ROUND_TO_EVEN = Entry((DOUBLE,), FLOAT8,
-        "CASE WHEN abs({0}) <= 0.5 OR abs({0}) > 1e18 THEN trunc({0}) ELSE {0}::BIGINT::DOUBLE END", None,
-        partial(datums.whole_double, round))
-    ABSOLUTE = Entry((DOUBLE,), FLOAT8, "abs({0})", None, abs)
-    SIGNED_TEXT = Entry((DOUBLE,), FLOAT8, "{0}::VARCHAR", None, repr)
+        "CASE WHEN abs({0}) <= 0.5 OR abs({0}) > 1e18 THEN trunc({0}) ELSE {0}::BIGINT::DOUBLE END")
+    ABSOLUTE = Entry((DOUBLE,), FLOAT8, "abs({0})")
+    SIGNED_TEXT = Entry((DOUBLE,), FLOAT8, "{0}::VARCHAR")
     """A double held as text, so that grouping keeps minus zero apart."""
-    GREATEST = Entry((INTEGER, ...), None, *_both("greatest({args})"), datums.greatest, is_strict=False)
+    GREATEST = Entry((INTEGER, ...), None, *_both("greatest({args})"), is_strict=False)
 
     # The calendar counts from 0001-01-01, a Monday: dates in days, and timestamps in microseconds. These are exact on
     # times whose years are known to be in `calendar.YEARS`, so not on infinite ones.
     ORDINAL = Entry((TIME,), INT8,
         IfKind(Kind.DATE, f"({{0}} - {_DAY_ZERO})", f"(epoch_us({{0}}) + {UNIX_EPOCH})"),
-        IfKind(Kind.DATE, f"unix_date({{0}}) + {UNIX_DAY}", f"unix_micros({{0}}) + {UNIX_EPOCH}"), CUSTOM)
+        IfKind(Kind.DATE, f"unix_date({{0}}) + {UNIX_DAY}", f"unix_micros({{0}}) + {UNIX_EPOCH}"))
     """From a date or a timestamp to that count."""
     MOMENT = Entry((INTEGER,), None,
         IfKind(Kind.DATE, f"({_DAY_ZERO} + {{0}}::INTEGER)", f"make_timestamp({{0}} - {UNIX_EPOCH})"),
-        IfKind(Kind.DATE, "{date}", f"timestamp_micros({{0}} - {UNIX_EPOCH})"), CUSTOM)
+        IfKind(Kind.DATE, "{date}", f"timestamp_micros({{0}} - {UNIX_EPOCH})"))
     """From that count to a date or a timestamp."""
-    SHIFT = Entry((INTEGER, constant(INTEGER), ...), INT8, CUSTOM, CUSTOM, CUSTOM)
+    SHIFT = Entry((INTEGER, constant(INTEGER), ...), INT8, CUSTOM, CUSTOM)
     """A count plus an offset that depends on it. The constants are an offset, where the next starts, and so on."""
     MONTH_OF = Entry((INTEGER,), INT8, "(year({date}) * 12 + month({date}) - 13)",
-        "year({date}) * 12 + month({date}) - 13", datums.months_before)
+        "year({date}) * 12 + month({date}) - 13")
     """From days to months. In DuckDB this is twice as fast as date_diff."""
     FIRST_DAY = Entry((INTEGER,), INT8, f"(make_date({{0}} // 12 + 1, {{0}} % 12 + 1, 1) - {_DAY_ZERO})",
-        f"unix_date(add_months({_DAY_ZERO}, int({{0}}))) + {UNIX_DAY}", datums.days_before)
+        f"unix_date(add_months({_DAY_ZERO}, int({{0}}))) + {UNIX_DAY}")
     """From months to days."""
     ADD_MONTHS = Entry((INTEGER, INTEGER), INT8, f"(({{date}} + to_months({{1}}::INTEGER))::DATE - {_DAY_ZERO})",
-        f"unix_date(add_months({{date}}, int({{1}}))) + {UNIX_DAY}", datums.add_months)
+        f"unix_date(add_months({{date}}, int({{1}}))) + {UNIX_DAY}")
     """Days plus months. A day that the month lacks becomes its last."""
 
     # Intervals, times of day and money are held as the whole numbers that `quantities` describes. Spark keeps text.
-    UNITS = Entry((Operand({Kind.QUANTITY}),), INT8, "{0}", None, int)
-    QUANTITY = Entry((INTEGER,), None, "{0}", None, int)
+    UNITS = Entry((Operand({Kind.QUANTITY}),), INT8, "{0}")
+    QUANTITY = Entry((INTEGER,), None, "{0}")
     """From units to a quantity."""
 
     # Network addresses are held as the text that PostgreSQL prints.
-    HOST = Entry((OPAQUE,), TEXT, "split_part({0}, '/', 1)", None, lambda text: text.partition("/")[0],
+    HOST = Entry((OPAQUE,), TEXT, "split_part({0}, '/', 1)",
         implements="host", exact_if=_is_address, examples=("host(ip)", "host(net)"))
-    FAMILY = Entry((OPAQUE,), INT4, "(4 + 2 * contains({0}, ':')::INTEGER)", None, lambda text: 6 if ":" in text else 4,
+    FAMILY = Entry((OPAQUE,), INT4, "(4 + 2 * contains({0}, ':')::INTEGER)",
         implements="family", bound=6, exact_if=_is_address, examples=("family(ip)", "family(net)"))
     MASK_LENGTH = Entry((OPAQUE,), INT4,
-        "coalesce(nullif(split_part({0}, '/', 2), '')::INTEGER, 32 + 96 * contains({0}, ':')::INTEGER)", None,
-        lambda text: networks.parsed(text).mask,
+        "coalesce(nullif(split_part({0}, '/', 2), '')::INTEGER, 32 + 96 * contains({0}, ':')::INTEGER)",
         implements="masklen", bound=128, exact_if=_is_address, examples=("masklen(ip)", "masklen(net)"))
-    NETWORK = Entry((OPAQUE, constant(INTEGER)), CIDR, CUSTOM, None, networks.ipv4_network, may_raise=True)
+    NETWORK = Entry((OPAQUE, constant(INTEGER)), CIDR, CUSTOM, may_raise=True)
     """The network of so many bits that an address is in, if that is of IPv4."""
-    ADDRESS_KEY = Entry((OPAQUE,), TEXT, CUSTOM, None, lambda text: networks.sort_key(networks.parsed(text)))
+    ADDRESS_KEY = Entry((OPAQUE,), TEXT, CUSTOM)
     """A text whose bytes sort as the address does."""
-    PRINTS_AS = Entry((OPAQUE, constant(STRING)), BOOL, "regexp_full_match({args})", None,
-        lambda text, pattern: re.fullmatch(pattern, text) is not None)
+    PRINTS_AS = Entry((OPAQUE, constant(STRING)), BOOL, "regexp_full_match({args})")
     """Whether the text that a value is held as matches a pattern of pgwide's own."""
 
     # Aggregates. Like PostgreSQL's, they skip NULLs. The least and the greatest are exact where `sorts_exactly`.
-    COUNT = AggregateEntry((ANY,), INT8, *_both("count({args})"), len)
+    COUNT = AggregateEntry((ANY,), INT8, *_both("count({args})"))
     """Without its operand it counts rows."""
-    SUM = AggregateEntry((NUMBER,), None, *_both("sum({args})"), lambda rows: reduce(operator.add, (x for x, in rows)))
+    SUM = AggregateEntry((NUMBER,), None, *_both("sum({args})"))
     TOTAL = AggregateEntry((INTEGER,), INT8, *_both("sum({args})"))
     """A sum of counts. The dialects make it 0 where there are none."""
-    MIN = AggregateEntry((ANY,), None, *_both("min({args})"), partial(datums.first_where, min))
-    MAX = AggregateEntry((ANY,), None, *_both("max({args})"), partial(datums.first_where, max))
-    AT_MIN = AggregateEntry((ANY, ANY), None, "arg_min({args})", "min_by({args})", partial(datums.first_where, min))
+    MIN = AggregateEntry((ANY,), None, *_both("min({args})"))
+    MAX = AggregateEntry((ANY,), None, *_both("max({args})"))
+    AT_MIN = AggregateEntry((ANY, ANY), None, "arg_min({args})", "min_by({args})")
     """The first operand, from a row where the second is least."""
-    AT_MAX = AggregateEntry((ANY, ANY), None, "arg_max({args})", "max_by({args})", partial(datums.first_where, max))
+    AT_MAX = AggregateEntry((ANY, ANY), None, "arg_max({args})", "max_by({args})")
 
     # Holistic aggregates are exact only over the whole of a group: their partial results cannot be combined.
     COUNT_DISTINCT = AggregateEntry((ANY, ...), INT8, *_both("count(DISTINCT {args})"))

@@ -159,6 +159,7 @@ class Builder:
             kept = {name for each in layouts for name in (each.table, *(m.name for m in each.mirrors.values()))}
             rollups = {table for each in layouts for table in each.rollup_queries}
             is_unused = partial(_is_unused, kept, rollups)
+            self.backend.residents.drop(is_unused)
             await self.backend.engine.load(partial(_drop, is_unused))
             await self.backend.drop(is_unused)
             await self.backend.engine.release_memory()

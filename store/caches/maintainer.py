@@ -270,8 +270,11 @@ class Maintainer:
         if transactions := self._seen_by(snapshot):
             started = time.monotonic()
             changed: dict[int, list[Row] | None] = {}
+            journal = self._backend.residents.journal()
 
             def merged(version: CacheVersion, txn: BackendSession) -> CacheVersion:
+                if version is self.version:  # A reshaped one has other roll-ups.
+                    txn.journal = journal
                 version, dimension_rows = self._backend.merge(txn, version, transactions, self._decoder, self._log)
                 changed.update(dimension_rows)
                 return replace(version, snapshot=snapshot)
@@ -280,8 +283,10 @@ class Maintainer:
                 await self._write(partial(merged, self.version))
             except Outgrown:
                 log.info('cache "%s" is being reshaped for new values', self._definition.name)
+                journal.entries.clear()
                 await self._stop_sorting()
                 await self._write(lambda txn: merged(reshape(txn, self.version, transactions, self._decoder), txn))
+            self._backend.residents.follow(journal, self.version)
             subscription.backlog = [each for each in subscription.backlog if not snapshot.sees(each.xid)]
             self._merge_seconds = time.monotonic() - started
             self._is_flooded = sum(each.changes for each in transactions) > MAX_CHANGES

@@ -117,7 +117,8 @@ class Engine:
         self.on_open: Callable[[Session], None] = lambda _: None  # Lets a backend create tables of its own.
         self.keeps_files = True  # Whether the files stay after `close`.
         self.vector_bytes = memory_limit // _VECTORS_IN_MEMORY  # What a table's values may take in one vector.
-        self._directory, self._memory_limit = directory, memory_limit
+        self.set_aside = 0  # The bytes of the limit that are not DuckDB's to use.
+        self._directory, self.memory_limit = directory, memory_limit
         pyarrow.set_memory_pool(pyarrow.system_memory_pool())  # Arrow's own keeps a heap for each thread.
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Condition()  # Guards the next three.
@@ -174,6 +175,11 @@ class Engine:
                 session.execute("CHECKPOINT store")
 
         await self.load(run)
+
+    async def leave_room(self, size: int) -> None:
+        """Keep DuckDB so many bytes under the memory limit."""
+        await self.execute(f"SET memory_limit = '{self.memory_limit - size}B'")
+        self.set_aside = size
 
     async def reopen(self) -> None:
         """Close the file and open it again, if no one uses it at some moment soon. Later work waits for that."""
@@ -252,7 +258,7 @@ class Engine:
                 # Freed pages do not count against the limit, and without these two they would stay resident.
                 "allocator_background_threads": True,
                 "allocator_bulk_deallocation_flush_threshold": "32MiB",
-                "memory_limit": f"{self._memory_limit}B",
+                "memory_limit": f"{self.memory_limit - self.set_aside}B",
                 "temp_directory": str(files / "spill"),
             }
         )
@@ -262,7 +268,7 @@ class Engine:
             f"ATTACH {quote_literal(str(files / 'store.duckdb'))} AS store"
             f" (ROW_GROUP_SIZE {BLOCK_ROWS}, STORAGE_VERSION 'latest');"
             "CREATE TABLE IF NOT EXISTS store.manifests (name VARCHAR, json VARCHAR);"
-            "SET enable_external_access = false; SET lock_configuration = true"
+            "SET enable_external_access = false; SET allowed_configs = ['memory_limit']; SET lock_configuration = true"
         )
         with database.cursor() as session:
             self.on_open(session.execute("USE store"))

@@ -450,7 +450,7 @@ def _label(key: ClassOf) -> str:
 
 
 def _classes(key: ClassOf) -> str:
-    """The join that gives each row its number. The engine and the interpreter may spell one value in two ways."""
+    """The join that gives each row its number. The engine and the kernel may spell one value in two ways."""
     name, columns, on = class_name(key), [], []
     for number, (subject, texts) in enumerate(zip(key.subjects, key.texts, strict=True)):
         own, column = key_sql(subject), f'{name[:-1]}_{number}"'

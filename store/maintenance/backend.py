@@ -14,6 +14,7 @@ from rewriter.physical.parameters import Arguments
 from store.engine.database import Columns, Engine, EngineError, Job, Result, Rows, in_transaction
 from store.engine.standard_sql import Dialect
 from store.maintenance.decode import Decoder, Row
+from store.maintenance.residents import Residents
 from store.materialize.load import with_estimates
 from store.postgres.scanner import Scanner
 from store.replication.spool import Transaction
@@ -40,7 +41,7 @@ class Backend(ABC):
     patience: float  # Seconds for which SHOW CACHES waits for a merge.
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self.residents = engine, Residents(engine)
         self.on_tables_lost: Callable[[frozenset[str]], None] = lambda _: None
         self._readers, self._keepers = engine.readers, engine.keepers
 

@@ -84,7 +84,7 @@ def merge(
         oid: listed_rows(session, layout.mirrors[oid], f"{layout.mirrors[oid].name}_differing") for oid in dimensions
     }
 
-    regroup = partial(update_rollups, session, lost="lost" if removed else None, gained="gained")
+    regroup = partial(update_rollups, txn, lost="lost" if removed else None, gained="gained")
     version = next_version(txn, version, layout, join_stats, added, removed, regroup)
     for (name,) in session.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall():
         session.execute(f"DROP TABLE temp.{name}")

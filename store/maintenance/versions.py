@@ -32,6 +32,8 @@ def next_version(
         groups = regroup(layout)
         if _has_drifted(sum(layout.rollup_rows.values()), sum(groups.values())):
             layout = replace(layout, rollup_rows=groups)
+    else:
+        txn.journal.note_unchanged(layout.rollup_queries)
     return renumbered(replace(version, layout=layout, rows=rows, groups=groups), txn.session)
 
 

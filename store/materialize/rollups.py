@@ -9,7 +9,7 @@ from rewriter.lowering.aggregates import ROW_COUNT
 from rewriter.matching.cache_schema import Rollup, measure_identity
 from rewriter.matching.rollup_match import over_cheapest, over_rollup
 from rewriter.physical.clustering import BLOCK_ROWS
-from rewriter.physical.nodes import EngineQuery, Nested, Op, Scalar, Stored, terms_of
+from rewriter.physical.nodes import EngineQuery, Nested, Op, Scalar, terms_of
 from store.engine import dialect as duckdb_dialect
 from store.engine.database import Session, count
 from store.engine.dialect import key_sql, nested_sql
@@ -52,13 +52,13 @@ def keeps_meanings(old: Layout, new: Layout) -> bool:
     return old.conditions == new.conditions and all(before[table] == after[table] for table in before.keys() & after)
 
 
-def update_rollups(session: Session, layout: Layout, lost: str | None, gained: str) -> dict[str, int]:
+def update_rollups(txn: BackendSession, layout: Layout, lost: str | None, gained: str) -> dict[str, int]:
     """Update the roll-ups for the wide rows in the tables `lost` and `gained`. Returns each one's group count."""
     done: list[Rollup] = []
     for rollup in layout.wide.rollups:
         regrouping = Regrouping(layout, rollup, done, lost, gained)
-        regrouping.stage(session)
-        done.append(replace(rollup, rows=regrouping.apply(session)))
+        regrouping.stage(txn.session)
+        done.append(replace(rollup, rows=regrouping.apply(txn)))
     return {rollup.table: rollup.rows for rollup in done}
 
 
@@ -113,8 +113,9 @@ class Regrouping:
             CREATE OR REPLACE TEMP TABLE touched AS {self.touched_sql(duckdb_dialect)};
             CREATE OR REPLACE TEMP TABLE regrouped AS {self.regrouped_sql(duckdb_dialect, "touched")}""")
 
-    def apply(self, session: Session) -> int:
+    def apply(self, txn: BackendSession) -> int:
         """Apply the staged change, and return how many groups there now are."""
+        txn.journal.note_staged(self.rollup, session := txn.session)
         table, keys = self.rollup.table, map(key_sql, self.rollup.keys.values())
         same = " AND ".join(f"{table}.{key} IS NOT DISTINCT FROM touched.{key}" for key in keys)
         session.execute(f"DELETE FROM {table} USING touched WHERE {same or 'TRUE'}; INSERT INTO {table} FROM regrouped")
@@ -150,10 +151,6 @@ def _replacing(query: EngineQuery, items: Mapping[str, str], select: str) -> str
     names = map(Nested(ROLLUP_ALIAS, query).column_name, range(len(query.outputs)))
     columns = {name: items.get(name, quote_identifier(name)) for name in names}
     return f"SELECT {select_list(columns)} FROM ({select})"
-
-
-def columns_of_rollup(rollup: Rollup) -> list[Stored]:
-    return [*rollup.keys.values(), *rollup.measures.values()]
 
 
 def _groups(dialect: Dialect, query: EngineQuery, rollup: Rollup, relations: Relations) -> str:

@@ -1,59 +1,75 @@
 """Folding pending rows into one engine query, writing nothing.
 
-The added rows are reduced here, and their partial rows appended: the finish aggregates them all again. The
+The kernel reduces the added rows, and their partial rows are appended: the finish aggregates them all again. The
 engine's own query changes only if it would have read a row that is gone. A query that is not additive must see
-all its rows at once, so the engine is given the added ones. So it is if the interpreter lacks one of its operations.
+all its rows at once, so the engine is given the added ones. So it is if the kernel lacks one of its operations.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import pyarrow
 
 from rewriter.physical.documents import with_paths_below
 from rewriter.physical.nodes import EngineQuery, Stored, columns_of
-from store.engine.database import Rows
+from rewriter.physical.parameters import Arguments, bound
+from store.engine.database import Columns, Rows
 from store.engine.dialect import key_sql, scalar_sql
 from store.engine.dictionary import Coded
-from store.overlay.interpreter import Misfit, Program, Unknown
-from store.overlay.pending_rows import Parts, Unmerged
-from store.schema.layout import ColumnPart, Layout
+from store.kernel.program import Program
+from store.kernel.texts import printed
+from store.kernel.vectors import Unknown
+from store.overlay.pending_columns import Misfit, Parts, PendingColumns
+from store.overlay.pending_rows import Unmerged
+from store.schema.layout import Layout
 from store.schema.mirror import same_row, select_list
+
+
+class _Compiled(NamedTuple):
+    program: Program
+    columns: list[Stored]  # That it reads.
 
 
 @dataclass(frozen=True, slots=True)
 class Fold:
     """The pending rows that one query must see. Its methods raise Unmerged at a value that the plan did not foresee."""
 
-    layout: Layout
+    pending: PendingColumns
     query: EngineQuery
-    added: list[Parts]
-    removed: list[Parts]
+    arguments: Arguments
+    added: list[int]  # Numbers of pending rows.
+    removed: list[int]
+
+    @property
+    def layout(self) -> Layout:
+        return self.pending.layout
 
     @property
     def is_apart(self) -> bool:
-        """Whether the added rows are reduced here, and not by the engine."""
-        try:
-            return self.query.is_additive and bool(_program(self.layout, self.query))
-        except Unknown:
-            return False
+        """Whether the added rows are reduced by the kernel, apart from the engine's."""
+        return self.query.is_additive and _compiled(self.query) is not None
 
     def rows_to_read(self) -> Rows | None:
         """The relation that the engine must read in place of the wide table. None if the table itself will do."""
-        try:
-            if self.is_apart:
-                gone = _program(self.layout, self.query).passing(self.removed)
-                return self._without(gone) if gone else None
-            return self._with_added(self._without(self.removed))
-        except Misfit as error:
-            raise Unmerged from error
+        gone, rows = self.removed, self.pending.rows
+        with _or_unmerged():
+            if not (compiled := _compiled(self.query) if self.query.is_additive else None):
+                return self._with_added(self._without([rows[number] for number in gone]))
+            if gone:
+                passing = compiled.program.passing(self.pending.batch(gone, compiled.columns, self.arguments))
+                gone = [gone[at] for at in passing.tolist()]
+        return self._without([rows[number] for number in gone]) if gone else None
 
-    def partial_rows(self) -> list[tuple[str | None, ...]]:
-        try:
-            return _program(self.layout, self.query).run(self.added)
-        except Misfit as error:
-            raise Unmerged from error
+    def partial_rows(self) -> Columns:
+        """The query's result on the added rows alone, or no columns at all if that has no rows."""
+        if not (compiled := _compiled(self.query)):
+            raise Unmerged
+        with _or_unmerged():
+            columns = compiled.program.run(self.pending.batch(self.added, compiled.columns, self.arguments))
+        return columns if columns[0] else []
 
     def _without(self, gone: list[Parts]) -> Rows:
         layout, fact = self.layout, self.layout.mirror(0)
@@ -76,17 +92,22 @@ class Fold:
         if not self.added:
             return stored
         layout, batch = self.layout, f"{self.layout.table}_added"
-        run = layout.shreds.read_by(with_paths_below(self.query)) if layout.shredded else self.query
+        run = (
+            layout.shreds.read_by(with_paths_below(bound(self.query, self.arguments)))
+            if layout.shredded
+            else self.query
+        )
         read = [part for query in run.queries() if query.table == layout.table for part in query.scalars()]
         shreds = {each: value for each, value in layout.shreds.columns.items() if each in read}
         read += columns_of(*shreds.values())
         columns = tuple(
             {each.name: each for each in read if isinstance(each, Stored) and each.name in layout.outputs}.values()
         )
-        rows = _program(layout, EngineQuery(layout.table, columns, grouped=False)).run(self.added)
-        texts = {"#": pyarrow.nulls(len(rows), pyarrow.string())}
+        added = self.pending.batch(self.added, columns, ())
+        texts = {"#": pyarrow.nulls(added.size, pyarrow.string())}
         converted = {"#": "TRUE"}
-        for column, cells in zip(columns, zip(*rows, strict=True), strict=True):
+        for column in columns:
+            cells = printed(added.column(column.name), column.physical)
             texts[column.name] = pyarrow.array(cells, pyarrow.string())
             converted[column.name] = layout.dialect.from_text(key_sql(column), column.physical)
             if isinstance(column, Coded):
@@ -100,19 +121,17 @@ class Fold:
 
 
 @lru_cache(256)
-def _program(layout: Layout, query: EngineQuery) -> Program[Parts]:
-    def column(name: str) -> Callable[[Parts], str | None]:
-        _, role, source, part = layout.outputs[name]
-        if source is None:
-            return lambda parts: "f" if parts[role] is None else "t"
-        at = list(layout.mirror(role).stored).index(source)
+def _compiled(query: EngineQuery) -> _Compiled | None:
+    """The query for the kernel, if that has all its parts. The finish cuts a top's rows again, so all can stay."""
+    try:
+        return _Compiled(Program(replace(query, top=None)), columns_of(*query.outputs, *query.filter))
+    except Unknown:
+        return None
 
-        def text(parts: Parts) -> str | None:
-            return None if (row := parts[role]) is None else row[at]  # type: ignore[return-value]
 
-        def scale(parts: Parts) -> str | None:
-            return None if (number := text(parts)) is None else str(len(number.partition(".")[2]))
-
-        return scale if part is ColumnPart.SCALE else text
-
-    return Program(query, column)
+@contextmanager
+def _or_unmerged() -> Iterator[None]:
+    try:
+        yield
+    except (Misfit, ArithmeticError) as error:  # The engine decides whether it raises too, once the row is merged.
+        raise Unmerged from error

@@ -23,6 +23,7 @@ from store.maintenance.decode import Images, Row, filled
 from store.maintenance.widen import may_reach_old_facts
 from store.overlay.key_cache import Index, Key, Unindexed
 from store.overlay.patched import Pairs, Patched
+from store.overlay.pending_columns import Parts, PendingColumns
 from store.postgres.snapshot import Snapshot
 from store.replication.spool import Transaction
 from store.schema.version import CacheVersion
@@ -34,8 +35,6 @@ _MAX_WIDE_ROWS, _MAX_WIDE_CHARACTERS = 30_000, 32 << 20
 _MAX_REACHED_ROWS = 1_000  # Rows that one transaction's dimension rows may reach. A merge must find them all again.
 _ROWS_PER_TURN = 250
 
-Parts = tuple[Row | None, ...]  # For each role, its row if it matched.
-
 
 class Unmerged(Exception):
     """The query cannot be answered until the changes have been merged."""
@@ -43,7 +42,6 @@ class Unmerged(Exception):
 
 @dataclass(slots=True)
 class _Version:
-    parts: Parts
     made_by: int | None  # None for a row that the cache version stores.
     ended_by: int | None = None
 
@@ -71,7 +69,8 @@ class PendingRows:
         self._decoder, self._allowance, self._on_due = decoder, allowance, on_due
         self._schema = version.layout.schema
         self._by_role = [self.tables[role.table.oid] for role in self._schema.roles]
-        self._versions: list[_Version] = []
+        self.columns = PendingColumns(version.layout)
+        self._versions: list[_Version] = []  # One for each of its rows.
         self._current: dict[Key, list[_Version]] = {}  # By fact.
         self._moves_dimensions: set[int] = set()  # The transactions that changed a dimension.
         self._changes = self._size = self._wide_characters = 0
@@ -105,16 +104,16 @@ class PendingRows:
             await self._progress.wait()
         return end
 
-    async def rows(self, snapshot: Snapshot) -> tuple[list[Parts], list[Parts]]:
-        """The rows that this snapshot has and the version lacks, and the reverse. Raises Unmerged."""
+    async def rows(self, snapshot: Snapshot) -> tuple[list[int], list[int]]:
+        """The numbers of the rows that this snapshot has and the version lacks, and the reverse. Raises Unmerged."""
         backlog, end = self.backlog, await self.reach(snapshot)
         seen = {each.xid for each in backlog[:end] if each.xid < snapshot.xmax} - snapshot.running
         if len(seen) < end:  # Commits can become visible out of order. Only those of facts alone commute.
             first = next(at for at, each in enumerate(backlog) if each.xid not in seen)
             if any(each.xid in self._moves_dimensions for each in backlog[first:end]):
                 raise Unmerged
-        added = [each.parts for each in self._versions if each.made_by in seen and each.ended_by not in seen]
-        return added, [each.parts for each in self._versions if each.made_by is None and each.ended_by in seen]
+        added = [at for at, each in enumerate(self._versions) if each.made_by in seen and each.ended_by not in seen]
+        return added, [at for at, each in enumerate(self._versions) if each.made_by is None and each.ended_by in seen]
 
     async def moves_dimensions(self, snapshot: Snapshot) -> bool:
         """Whether the dimensions' mirrors may differ from what this snapshot has. Raises Unmerged."""
@@ -274,8 +273,9 @@ class PendingRows:
         self._wide_characters += sum(sum(map(length_hint, row)) for parts in rows for row in parts if row)
         if self._wide_characters > _MAX_WIDE_CHARACTERS:
             raise Unmerged
+        self.columns.rows += rows
         for parts in rows:
-            self._versions.append(version := _Version(parts, made_by))
+            self._versions.append(version := _Version(made_by))
             if parts[0] and not fact.mirror.is_bag:
                 self._current.setdefault(fact.key_of(parts[0]), []).append(version)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from rewriter.matching.rollup_choice import on_rollups
 from rewriter.physical.nodes import EngineQuery
-from rewriter.physical.parameters import Arguments, bound
+from rewriter.physical.parameters import Arguments
 from store.engine.database import Columns, EngineError, Job, Rows
 from store.maintenance.backend import Backend
+from store.maintenance.residents import Finished
 from store.overlay.fold import Fold
 from store.overlay.pending_rows import PendingRows, Unmerged
 from store.postgres.snapshot import Snapshot
@@ -30,10 +31,12 @@ class Fetch:
 
     versions: Sequence[CacheVersion]
     query: EngineQuery  # The query as it is run, perhaps on a roll-up.
-    job: Job[Columns]
+    job: Job[Columns] | Finished
     arguments: Arguments = ()
+    is_in_memory: bool = False  # The kernel runs it.
     is_folded: bool = False
-    extra: list[tuple[str | None, ...]] = field(default_factory=list)
+    is_lent: bool = False  # The engine was given the added rows, as the kernel could not reduce them apart.
+    extra: Columns = field(default_factory=list)  # No columns, if there are no rows to add.
 
     async def result(self) -> Columns:
         try:
@@ -43,7 +46,7 @@ class Fetch:
                 if version.is_overtaken(error):
                     raise Overtaken(version) from error
             raise
-        return [a + b for a, b in zip(columns, zip(*self.extra, strict=True), strict=True)] if self.extra else columns
+        return [a + b for a, b in zip(columns, self.extra, strict=True)] if self.extra else columns
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +62,7 @@ class ReadView:
     def is_read_by(self, query: EngineQuery) -> bool:
         return not query.tables.isdisjoint(self.version.layout.tables)
 
-    async def fold(self, query: EngineQuery) -> Fold | None:
+    async def fold(self, query: EngineQuery, arguments: Arguments = ()) -> Fold | None:
         """The pending rows to fold into a query, if any. Raises Unmerged if it reads a mirror that has changes."""
         layout = self.version.layout
         if self.pending is None:
@@ -72,7 +75,8 @@ class ReadView:
             if (latest := self.latest()) and latest.number != self.version.number:
                 raise Overtaken(self.version) from None
             raise
-        return Fold(layout, query, added, removed) if (added or removed) and layout.table in query.tables else None
+        is_changed = (added or removed) and layout.table in query.tables
+        return Fold(self.pending.columns, query, arguments, added, removed) if is_changed else None
 
     async def distinct_values(self, domain: EngineQuery) -> Columns:
         """A domain's distinct values, in visible rows only, as the client's session is shown them."""
@@ -85,14 +89,15 @@ class ReadView:
             columns, added = known[domain], fold.partial_rows() if fold else []
         if not fold:
             return columns
-        return list(zip(*dict.fromkeys([*zip(*columns, strict=True), *added]), strict=True)) or columns
+        rows = dict.fromkeys([*zip(*columns, strict=True), *zip(*added, strict=True)])
+        return list(zip(*rows, strict=True)) or columns
 
 
 def start_early(backend: Backend, version: CacheVersion, query: EngineQuery, max_rows: int) -> Fetch | None:
     """Start a query speculatively, unless the engine is remote: that would gain little, and waste a job if wrong."""
     run, _ = on_rollups(query, (version.wide,), ())
     is_remote = backend.least_seconds([version], run.tables)
-    return None if is_remote else Fetch([version], run, backend.fetch([version], run, max_rows))
+    return None if is_remote else _started(backend, [version], run, max_rows, {}, ())
 
 
 async def fetch(
@@ -110,21 +115,17 @@ async def fetch(
     if not any(view.pending and view.pending.backlog for view in views):
         return started or _start_on(views, query, max_rows, {}, arguments)
     began = time.thread_time()
-    with_values = bound(query, arguments)
-    folds = [(view, fold) for view in views if (fold := await view.fold(with_values))]
+    folds = [(view, fold) for view in views if (fold := await view.fold(query, arguments))]
     try:
         rows = {fold.layout.table: each for _, fold in folds if (each := fold.rows_to_read())}
-        fetching = started if started and not rows else _start_on(views, query, max_rows, rows, arguments)
-        try:
-            fetching.is_folded = bool(folds)
-            fetching.extra = folds[0][1].partial_rows() if folds and folds[0][1].is_apart else []
-        except BaseException:
-            fetching.job.stop()
-            raise
+        apart = [fold for _, fold in folds if fold.is_apart]
+        extra = apart[0].partial_rows() if apart else []
     finally:
         for view, _ in folds:
             if view.pending:
                 view.pending.charge(time.thread_time() - began)
+    fetching = started if started and not rows else _start_on(views, query, max_rows, rows, arguments)
+    fetching.is_folded, fetching.is_lent, fetching.extra = bool(folds), len(apart) < len(folds), extra
     if started and started is not fetching:
         started.job.stop()
     return fetching
@@ -140,4 +141,18 @@ def _start_on(
     versions = [view.version for view in views]
     caches = tuple(version.wide for version in versions if version.layout.table not in rows)
     run, arguments = on_rollups(query, caches, arguments)
-    return Fetch(versions, run, views[0].backend.fetch(versions, run, max_rows, rows, arguments), arguments)
+    return _started(views[0].backend, versions, run, max_rows, rows, arguments)
+
+
+def _started(
+    backend: Backend,
+    versions: Sequence[CacheVersion],
+    query: EngineQuery,
+    max_rows: int,
+    rows: dict[str, Rows],
+    arguments: Arguments,
+) -> Fetch:
+    is_local = not backend.least_seconds(versions, query.tables)
+    if is_local and (job := backend.residents.fetch(versions[0], query, max_rows, arguments)):
+        return Fetch(versions, query, job, arguments, is_in_memory=True)
+    return Fetch(versions, query, backend.fetch(versions, query, max_rows, rows, arguments), arguments)

@@ -8,6 +8,7 @@ from rewriter.matching.cache_schema import Rollup
 from rewriter.physical.nodes import Nested
 from store.engine.database import Session
 from store.engine.standard_sql import Portable
+from store.kernel.journal import Journal
 from store.schema.layout import Layout
 from store.schema.mirror import Mirror
 
@@ -17,6 +18,7 @@ class BackendSession(ABC):
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.journal = Journal()
 
     def begin(self) -> None:
         self.session.begin()

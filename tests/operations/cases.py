@@ -2,7 +2,7 @@
 
 from rewriter.physical.nodes import ClassOf, Joining, OneOf, Op, Window
 from tests.operations import numbers, quantities, texts
-from tests.operations.case import Statement, Values
+from tests.operations.case import Reduced, Statement, Values
 from tests.operations.traces import COARSER, INNER_TEST, SET_OPERATION, SPREAD, TOP, TOP_WITH_TIES, UNION_ALL
 
 ROLLUP = """
@@ -290,6 +290,7 @@ CASES = {
         )
     ),
     Op.QUOTIENT_SCALE: [
+        Reduced("ratio", "sum(fixed / whole)", "sum(bare / 9999.5)"),
         *(
             Statement(f"SELECT n, avg({x}) FROM many GROUP BY 1 HAVING avg({x}) > 9 ORDER BY sum(k) / 7.3, n LIMIT 9")
             for x in ("fixed", "gappy")
@@ -318,7 +319,8 @@ CASES = {
         edge("floor(double)", "floor((double - 0.25) / 7.5) * 7.5 + 0.25", "floor(double / 3)"),
     ],
     Op.ADD_MONTHS: [
-        Statement(f"SELECT count(DISTINCT -n), sum(({each})::date - day), max({each}) FROM many GROUP BY n % 7")
+        Statement(f"SELECT {count}, sum(({each})::date - day), max({each}) FROM many GROUP BY n % 7")
+        for count in ("count(DISTINCT -n)", "count(*)")
         for each in (
             "day + INTERVAL '1 month'",
             "at - INTERVAL '3 years 11 months 2 days 1 us'",

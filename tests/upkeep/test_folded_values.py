@@ -1,4 +1,4 @@
-"""Rows that are folded in are reduced in Python. It must agree with PostgreSQL on all that the engine may run."""
+"""Rows that are folded in are reduced by the kernel. It must agree with PostgreSQL on all that the engine may run."""
 
 import pytest
 
@@ -55,7 +55,7 @@ def folded(db):
         return "folded in" in dict(db.proxied.must("EXPLAIN CACHE SELECT count(*) FROM t").text)
 
     def attempt(sql):
-        """Most rows are replaced, and some stay, so each answer is part Python's and part the engine's."""
+        """Most rows are replaced, and some stay, so each answer is part the kernel's and part the engine's."""
         if not is_folded():
             db.direct.must("UPDATE t SET touched = touched + 1 WHERE n < 20")
         assert db.check(sql).error is None

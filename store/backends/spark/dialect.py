@@ -292,7 +292,7 @@ def _label(key: ClassOf) -> str:
 
 
 def _classes(key: ClassOf) -> str:
-    """The join that gives each row its number. The engine and the interpreter may spell one value in two ways."""
+    """The join that gives each row its number. The engine and the kernel may spell one value in two ways."""
     name = class_name(key)
     columns = [f'{name[:-1]}_{number}"' for number in range(len(key.subjects))]
     rows = texts_sql({f"t{at}": texts for at, texts in enumerate(key.texts)} | {"n": list(map(str, key.numbers))})

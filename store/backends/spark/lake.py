@@ -33,7 +33,7 @@ from store.backends.spark.location import Files, Location
 from store.backends.spark.sites import Local, Remote, Site
 from store.engine.database import EngineError, ResultTooLarge, Session, registered
 from store.engine.standard_sql import Portable
-from store.materialize.rollups import columns_of_rollup, order_by_keys
+from store.materialize.rollups import order_by_keys
 from store.schema.backend_session import BackendSession
 from store.schema.join_sql import Joins
 from store.schema.layout import Layout
@@ -116,9 +116,7 @@ class Lake(BackendSession):
         rows = self.create(rollup.table, select, [key.name for key in rollup.keys.values()])
         self.session.execute(f"DROP TABLE IF EXISTS {rollup.table}")
         if rows <= REPLICA_ROWS:
-            self.download(
-                f"TABLE {rollup.table}", self._base(rollup.table), columns_of_rollup(rollup), order_by_keys(rollup)
-            )
+            self.download(f"TABLE {rollup.table}", self._base(rollup.table), rollup.held, order_by_keys(rollup))
         return rows
 
     def replicas(self) -> Collection[str]:

@@ -22,7 +22,7 @@ from store.maintenance.merge import listed_rows
 from store.maintenance.versions import next_version
 from store.maintenance.widen import admitted, may_reach_old_facts
 from store.materialize.join_stats import recounted
-from store.materialize.rollups import Regrouping, columns_of_rollup
+from store.materialize.rollups import Regrouping
 from store.replication.spool import Transaction
 from store.schema.join_sql import Joins
 from store.schema.layout import Layout
@@ -207,10 +207,10 @@ def _regroup(
             rows = lake.write_delta(table, there.regrouped_sql(dialect, lake.view(deletes)), number, site=lake.remote)
             if table in replicas:
                 lake.download("TEMP TABLE touched", deletes, rollup.keys.values())
-                lake.download("TEMP TABLE regrouped", rows, columns_of_rollup(rollup))
+                lake.download("TEMP TABLE regrouped", rows, rollup.held)
         lake.add_delta(table, number, rows, deletes)
         # One that Spark alone has is not counted again. It stays there until it is built anew.
-        groups = here.apply(session) if table in replicas else version.groups[table]
+        groups = here.apply(lake) if table in replicas else version.groups[table]
         if groups > REPLICA_ROWS:
             session.execute(f"DROP TABLE IF EXISTS {table}")
             replicas.discard(table)

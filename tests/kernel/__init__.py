@@ -1,0 +1,1 @@
+"""The kernel against DuckDB, in this process."""
