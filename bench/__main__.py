@@ -1,5 +1,6 @@
 """Run the Star Schema Benchmark on PostgreSQL, on DuckDB and through pgwide; then again beside writes; then TPC-H
-and the shop's dashboards. The parts named auto leave the caches to the advisor.
+and the shop's dashboards. The parts named auto leave the caches to the advisor, and so does refresh, which times
+the shop's dashboards as a whole from their first refresh on.
 Then load the proxy with connections, with dashboard clients and with pgbench, and count its round trips.
 
 Exits with 1 on a wrong answer or a missed goal.
@@ -23,6 +24,7 @@ from bench.output import figures, machine
 from bench.output.progress import log
 from bench.output.report import Outcome
 from bench.peers import scalar
+from bench.refresh import measure_refreshes
 from bench.server import tuning
 from bench.server.loading import ForeignDataError, GeneratorError, own_database
 from bench.server.testbed import Testbed, prepare, set_up
@@ -45,7 +47,7 @@ from proxy.demo.postgres import ServerError, ThrowawayServer
 # Upkeep is last because its dead rows would slow PostgreSQL's side of any comparison after it.
 _SSB_PARTS = ("build", "reads", "published", "fact-writes", "dimension-writes", "uncached-writes", "upkeep")
 _SERVING_PARTS = ("connections", "dashboards", "pgbench", "round-trips")
-_PARTS = ("auto", *_SSB_PARTS, "tpch", "tpch-auto", "shop-auto", *_SERVING_PARTS)
+_PARTS = ("auto", *_SSB_PARTS, "tpch", "tpch-auto", "shop-auto", "refresh", *_SERVING_PARTS)
 _TPCH_DATABASE = "pgwide_tpch"  # The two benchmarks have tables of the same names.
 _SERVING_DATABASE = "pgwide_serving"
 _SERVING_SCALE = 0.1  # Those parts measure the proxy, and a small scan makes for more statements a second.
@@ -106,11 +108,14 @@ def _run(
                     yield "tpch", compare(testbed, runs, seed)
             if "tpch-auto" in only:
                 yield "tpch-auto", compare_auto(source, runs, seed)
-    if "shop-auto" in only:
+    if only & {"shop-auto", "refresh"}:
         with prepare(
             shop(options.scale), own_database(url, _SHOP_DATABASE, icu=True), overrides, options.data
         ) as source:
-            yield "shop-auto", compare_auto(source, runs, seed)
+            if "shop-auto" in only:
+                yield "shop-auto", compare_auto(source, runs, seed)
+            if "refresh" in only:
+                yield "refresh", measure_refreshes(source, options.pause, seed)
     if only & set(_SERVING_PARTS):
         allow_open_files()
         workload = star_schema(min(options.scale, _SERVING_SCALE), options.cluster_by)
@@ -169,6 +174,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--loaded-runs", type=at_least(1, int), default=15, help="likewise, beside writes (default: %(default)s)")
     add("--dashboard-seconds", type=at_least(1, float), default=600, help="of that part (default: %(default)s)")
     add("--pgbench-seconds", type=at_least(1, int), default=5, help="of each of its runs (default: %(default)s)")
+    add("--pause", type=at_least(0, float), default=10, help="seconds between refreshes (default: %(default)s)")
     add("--only", metavar="PART", nargs="+", choices=_PARTS, default=_PARTS, help="some of: %(choices)s")
     add("--seed", type=int, default=random.randrange(10**6), help="of the queries' literals (default: a new one)")
     add("--data", metavar="DIR", type=Path, help="keep the generated DuckDB files here, and reuse them")

@@ -37,7 +37,7 @@ def train(testbed: Testbed, draws: Sequence[Draws]) -> Training:
             training.first_seconds = training.first_seconds or seconds
 
             ended = time.perf_counter()
-            was_advised = _wait_for_advisor(testbed.proxy, training)
+            was_advised = wait_for_advisor(testbed.proxy, training.failures)
             training.waited += time.perf_counter() - ended
             # Advice that was followed before the round ended shows only in the caches.
             training.is_settled = not was_advised and design(testbed.proxy) == before
@@ -52,7 +52,7 @@ def design(proxy: Postgres) -> set[tuple[object, ...]]:
     return {(cache["name"], cache["built_at"], cache["detail"]) for cache in show(proxy, "CACHES")}
 
 
-def _wait_for_advisor(proxy: Postgres, training: Training) -> bool:
+def wait_for_advisor(proxy: Postgres, failures: list[str]) -> bool:
     """Return whether it had anything to do."""
     seen: set[object] = set()
     polls = count()
@@ -62,7 +62,7 @@ def _wait_for_advisor(proxy: Postgres, training: Training) -> bool:
                 seen.add(row["statement"])
                 log(f"  {row['statement']}")
         if next(polls) == _MAX_POLLS:
-            training.failures.append(f"the advisor was still busy {_MAX_POLLS * _POLL_SECONDS} s after a round")
+            failures.append(f"the advisor was still busy {_MAX_POLLS * _POLL_SECONDS} s after a round")
             break
         time.sleep(_POLL_SECONDS)
     return bool(seen)
