@@ -62,7 +62,7 @@ from store.engine.standard_sql import (
     source_sql,
     spelled,
 )
-from store.engine.texts import texts_sql
+from store.engine.texts import alternatives_sql, are_alternatives, texts_sql
 from store.engine.values import constant_text, decoded_sql, integers_sql, listed_sql, unnested_sql, value_sql
 from store.engine.values import from_text as from_text
 from store.engine.values import to_text as to_text
@@ -80,6 +80,7 @@ CAPABILITIES = Capabilities(
 _MOST_LISTED, _MOST_LISTED_CODES = 32, 4
 _CACHED_PAIRS, _MOST_BITS, _SMALL = 50_000, 1 << 26, 30_000
 _PAST_HALF = 0.5 + 1e-13  # By less than half a place in any group.
+_ON_CHARACTERS = TEXTUAL | {Op.LIKE}
 _CHOICE = "CASE WHEN {} THEN {} ELSE {} END"
 
 
@@ -301,7 +302,9 @@ def _operation(operation: Operation) -> str:
         return f"({count} + {offset_sql(first, steps, scalar_sql, _CHOICE)})"
     if labelled := _labelled(operation):
         return f"[{', '.join(map(scalar_sql, labelled[0]))}][{scalar_sql(labelled[1])}]"
-    if shorter := _by_dictionary(operation) or _shortcut(operation) or _at_length(operation):
+    if shorter := _by_dictionary(operation) or alternatives_sql(operation, scalar_sql):
+        return shorter
+    if shorter := _shortcut(operation) or _at_length(operation):
         return shorter
     on_codes = op is Op.IS_NULL or (op in (Op.EQUAL, Op.NOT_EQUAL, Op.IS_DISTINCT) and _are_coded_alike(operation.args))
     args = list(map(key_sql if on_codes else scalar_sql, operation.args))
@@ -341,12 +344,14 @@ def _at_length(operation: Operation) -> str | None:
 
 def _by_dictionary(operation: Operation) -> str | None:
     """An operation on the characters of one coded column, done once for each value, if NULL gives NULL."""
-    if operation.op not in TEXTUAL or may_raise(operation):
+    tests = operation.args if are_alternatives(operation) else (operation,)
+    if (operation.op not in _ON_CHARACTERS and operation.op is not Op.OR) or may_raise(operation):
         return None
     if len(columns := columns_of(operation)) != 1 or not isinstance(column := columns[0], Coded):
         return None
-    inner = (part for part in parts([operation]) if not isinstance(part, Stored | Value))
-    if not all(isinstance(part, Operation) and part.op in TEXTUAL and part.op.value.is_strict for part in inner):
+    inner = [part for part in parts(tests) if not isinstance(part, Stored | Value)]
+    ops = {part.op if isinstance(part, Operation) else None for part in inner}
+    if ops.isdisjoint(TEXTUAL) or not all(op and op in _ON_CHARACTERS and op.value.is_strict for op in ops):
         return None
     each = scalar_sql(replaced(operation, lambda part: Stored("#value", column.physical) if part == column else None))
     return f'list_transform({column.dictionary.values_sql}, lambda "#value": {each})[{key_sql(column)} + 1]'

@@ -3,17 +3,20 @@
 DuckDB's own functions are used only for the characters on which they are seen to agree with the collation.
 """
 
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import groupby
 
 import duckdb
 
 from catalog.collations import DOUBTFUL_SIGMA, FINAL_SIGMA, PRINTABLE
+from catalog.tables import quote_identifier
 from rewriter.logical.deparse import quote_literal
-from rewriter.physical.nodes import Op, Operation, Value
+from rewriter.physical.nodes import Op, Operation, Scalar, Stored, Value, may_raise, replaced
 from store.engine.snippets import once
 from store.engine.standard_sql import Speller
 
+_TEXT = "#text"
 _OWN_KEY = "icu_collate_en_us(t)"
 _SCRATCH: dict[str, str | bool | int | float | list[str]] = {"threads": 1, "autoinstall_known_extensions": False}
 
@@ -30,6 +33,38 @@ def texts_sql(operation: Operation, sql_of: Speller) -> str | None:
             return once("t", sql_of(text), f"CASE WHEN contains(t, 'Σ') THEN {checked} ELSE t END")
         case Op.SORT_KEY, (text, Value(str() as alphabet)):
             return once("t", sql_of(text), _sort_key(alphabet))
+    return None
+
+
+def alternatives_sql(either: Operation, sql_of: Speller) -> str | None:
+    """The SQL of an OR in which several patterns are tried on one computed text, as for a list of ILIKEs.
+
+    That text is then computed once. The order of the tests changes, so none may raise.
+    """
+    if either.op is not Op.OR or may_raise(either):
+        return None
+    if are_alternatives(either) and (subject := _subject(either.args[0])):
+        tests = replaced(either.args, {subject: Stored(_TEXT, subject.physical)}.get)
+        body = " OR ".join(map(sql_of, tests))
+        return once(quote_identifier(_TEXT), sql_of(subject), body)
+    by_subject: dict[Scalar, list[Scalar]] = {}
+    for test in either.args:
+        by_subject.setdefault(_subject(test) or test, []).append(test)
+    if not 1 < len(by_subject) < len(either.args):
+        return None
+    groups = (each[0] if len(each) == 1 else replace(either, args=tuple(each)) for each in by_subject.values())
+    return sql_of(replace(either, args=tuple(groups)))
+
+
+def are_alternatives(either: Operation) -> bool:
+    """Whether an operation is an OR of patterns that are all tried on one computed text."""
+    return either.op is Op.OR and len(subjects := set(map(_subject, either.args))) == 1 and None not in subjects
+
+
+def _subject(test: Scalar) -> Scalar | None:
+    match test:
+        case Operation(Op.LIKE | Op.MATCHES, (Operation() as subject, Value())):
+            return subject
     return None
 
 

@@ -112,7 +112,16 @@ CASES = {
     Op.REWRITE: [
         _phrases("regexp_replace(phrase, {})", r"'\?.*$', ''", r"'\d+', '<\&>', 'g'", r"'(a)(.)', '\2\\\1', 'gi'")
     ],
-    Op.LOWER: [_LOWERED, _phrases("phrase {}", "ILIKE '%EXAMPLE%'", "ILIKE 'é%'", "NOT ILIKE 'i_z%'", "ILIKE '%ος %'")],
+    Op.LOWER: [
+        _LOWERED,
+        _phrases("phrase {}", "ILIKE '%EXAMPLE%'", "ILIKE 'é%'", "NOT ILIKE 'i_z%'", "ILIKE '%ος %'"),
+        Values(
+            "edge",
+            "CASE WHEN phrase = '' THEN NULL ELSE phrase ILIKE ANY (ARRAY['%EXAMPLE%', 'é%', 'i_z%']) END",
+            "word ILIKE 'A%' OR phrase ILIKE '%B%' OR word ILIKE '_' OR phrase IS NULL OR phrase ILIKE 'é%'",
+            "word ILIKE 'b%' OR word ILIKE '%É%'",
+        ),
+    ],
     Op.UPPER: [Values("edge", "upper(phrase)", "upper(word)", "upper(bytewise)")],
     Op.FINAL_SIGMAS: [_LOWERED],
     Op.SORT_KEY: _SORTED,
