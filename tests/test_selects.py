@@ -51,6 +51,9 @@ ANSWERED = [
     "SELECT name, (SELECT max(amount) FROM sale WHERE amount < city.city_id * 10) FROM city",
     "SELECT to_char(day, 'FMMonth YY'), to_char(day + interval '5 h', 'Dy IW HH24'), count(*) FROM sale GROUP BY 1, 2",
     "SELECT to_char(day, 'YYYY-MM'), count(*) FROM sale GROUP BY day",
+    "SELECT to_char(t, 'FMDay, ID/D'), to_char(t, 'HH12:MI am'), to_char(t, 'dy HH24'), to_char(t, 'DD D'), count(*) "
+    "FROM (SELECT CASE WHEN amount > 3 THEN day + amount * interval '47 min' ELSE 'infinity' END::timestamp t "
+    "FROM sale) s GROUP BY 1, 2, 3, 4",
     "SELECT amount FROM sale WHERE day > (SELECT DATE '2024-02-01') EXCEPT SELECT amount * 2 FROM sale",
     "SELECT count(*), max(extract(epoch FROM day::timestamp)) FROM sale WHERE extract(epoch FROM day) > 17e8",
     "SELECT k, name, sum(n), min(day) FROM (SELECT 'a' AS k, name, amount AS n, day FROM sale NATURAL JOIN city "

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from itertools import takewhile
 
-from catalog.types import TIMES, TIMESTAMP, TIMESTAMPTZ, Kind
+from catalog.types import INT4, TIMES, TIMESTAMP, TIMESTAMPTZ, Kind
 from rewriter.logical.join_graph import never_null_columns
 from rewriter.logical.nodes import (
     NULL,
@@ -29,6 +29,10 @@ from rewriter.normalize.context import Context
 _TIME_FUNCTIONS = ("to_char", "date", "date_trunc", "date_bin", "timezone")
 # What a format of to_char has if it shows anything finer than a unit. Quoted text can only make it seem finer.
 _FINER_THAN = {"minute": "SS|MS|US|FF|TZ|OF", "hour": "MI", "day": r"HH|[AP]\.?M", "month": "[DWJI]"}
+# The patterns of to_char that show one of these fields and nothing else.
+_RECURRING = dict.fromkeys(("DAY", "Day", "day", "DY", "Dy", "dy", "D", "d", "ID", "id"), "isodow")
+_RECURRING |= dict.fromkeys(("HH24", "hh24", "HH12", "hh12", "HH", "hh", "AM", "am", "PM", "pm"), "hour")
+_RECURRING |= dict.fromkeys(("MI", "mi"), "minute")
 _SKIP_NULLS = ("count", "sum", "avg", "min", "max", "bool_and", "bool_or")
 
 
@@ -61,6 +65,7 @@ def coarsen_to_char(node: Node, context: Context) -> Node:
     Condition: the format is a literal, no user's function is named like a time function, and the statement has no
     grouping sets.
     Example: `to_char(t, 'YYYY-MM')` becomes `to_char(date_trunc('month', t::timestamp), 'YYYY-MM')`.
+    One that shows only the weekday or the time of day keeps only those, so `to_char(t, 'HH24')` is of a time in 2001.
     Near miss: `to_char(t, 'YYYY-MM TZ')` shows the zone, which the cast would lose.
     """
     match node:
@@ -69,9 +74,22 @@ def coarsen_to_char(node: Node, context: Context) -> Node:
             can_respell = context.user_routines.isdisjoint(_TIME_FUNCTIONS) and not context.has_grouping_sets
             if units and type_.kind in TIMES and can_respell:
                 shown = Cast(time, TIMESTAMPTZ.name) if type_.kind is Kind.DATE else time  # As PostgreSQL takes it.
-                coarse = builtin("date_trunc", String(units[-1]), Cast(shown, TIMESTAMP.name))
+                local = Cast(shown, TIMESTAMP.name)
+                coarse = _in_one_week(local, text) or builtin("date_trunc", String(units[-1]), local)
                 return replace(node, args=(coarse, String(text)))
     return node
+
+
+def _in_one_week(time: Expr, format_: str) -> Expr | None:
+    """A time in the week from Monday 2001-01-01 that prints alike, if the format shows no more than that."""
+    shown = {_RECURRING.get(word.removeprefix("FM").removeprefix("TM")) for word in re.findall(r"[^ :,/-]+", format_)}
+    if not shown or None in shown:
+        return None
+    day, hour, minute = (
+        Cast(builtin("extract", String(field), time), INT4.name) if field in shown else Number(first)
+        for field, first in (("isodow", "1"), ("hour", "0"), ("minute", "0"))
+    )
+    return builtin("make_timestamp", Number("2001"), Number("1"), day, hour, minute, Number("0"))
 
 
 def case_to_filter(select: Select, context: Context) -> Select:
