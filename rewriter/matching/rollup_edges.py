@@ -106,13 +106,13 @@ def _cuts(query: EngineQuery, rollup: Rollup) -> Iterator[tuple[Scalar, _Cut]]:
     for test in dict.fromkeys(each for each in query.scalars() if isinstance(each, Operation) and each.op in MIRRORED):
         match test.args:
             case Stored() as column, Value() if column not in rollup.keys:
-                buckets = sorted((key for key in rollup.keys if columns_of(key) == [column]), key=distinct)
-                if cut := next(filter(None, (_cut(test, column, each) for each in reversed(buckets))), None):
+                buckets = [key for key in rollup.keys if columns_of(key) == [column] and calendar.is_bucket(key)]
+                if buckets and (cut := _cut(test, column, max(buckets, key=distinct))):
                     yield test, cut
 
 
 def _cut(test: Operation, column: Stored, bucket: Scalar) -> _Cut | None:
-    """None if the bound lies between two buckets, or if the key is no bucket."""
+    """None if the bound lies between two buckets."""
     with suppress(Inexact):
         inside = derived(("around", bucket), test, partial(calendar.cut_bucket, bucket=bucket))
         (_, start), (_, stop) = (each.args for each in terms_of([inside]) if isinstance(each, Operation))

@@ -306,6 +306,14 @@ def on_bucket(test: Operation, bucket: Scalar) -> Operation:
     return Operation(op, (bucket, integer(number)), BOOLEAN)
 
 
+def is_bucket(key: Scalar) -> bool:
+    """Whether a key numbers ranges of a time, as a day does and an hour of the day does not."""
+    match key:
+        case Operation(Op.SHIFT | Op.MONTH_OF | Op.ADD | Op.MULTIPLY | Op.DIVIDE, (inner, *constants)):
+            return all(isinstance(each, Value) for each in constants) and is_bucket(inner)
+    return isinstance(key, Operation) and key.op is Op.ORDINAL
+
+
 def cut_bucket(test: Operation, bucket: Scalar) -> Operation:
     """The test of being in the bucket that a bound on a column cuts. Raises Inexact if it cuts none."""
     column, constant = test.args
