@@ -5,7 +5,7 @@ but is not part of the plan: which can serve depends on the lookups' results and
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -23,16 +23,19 @@ from rewriter.logical.nodes import (
     FromItem,
     Node,
     Partial,
+    Quantified,
     Query,
     Recursion,
     Ref,
     Scan,
     Select,
+    Subquery,
     Tail,
     Values,
 )
 from rewriter.logical.row_order import hides_input_order
 from rewriter.logical.trees import (
+    contains,
     copies_in,
     free_relations,
     has_grouping_sets,
@@ -140,6 +143,7 @@ class SelectPlanner:
         self._facts = {cache.schema.roles[0].table for cache in caches}
         self._done: dict[Select, Select] = {}  # GROUP BY 1 repeats a subquery, which must stay the same.
         self._relations: dict[tuple[Derived, bool], tuple[Input, list[Match]] | None] = {}  # None if it is inexact.
+        self._tried: dict[Hashable, list[Match | Refusal]] = {}
         self._decorrelated: dict[Select, Select] = {}
         self._best_parts: dict[tuple[Select, bool], Select] = {}  # No answer changes these.
         self.ids, self._attempts = count(_FIRST_ID), 0
@@ -165,6 +169,7 @@ class SelectPlanner:
         """A planner that has PostgreSQL list domains and tables, if the engine takes those."""
         other = self._anew()
         other._questions, other._session_inputs = questions if self._capabilities.takes_rows else None, session_inputs
+        other._tried = self._tried if session_inputs is self._session_inputs else {}
         return other
 
     def _anew(self) -> "SelectPlanner":
@@ -219,7 +224,8 @@ class SelectPlanner:
         return best
 
     def _best_in_parts(self, around: Select) -> Select:
-        if known := self._best_parts.get(key := (around, self._asks_tables)):
+        may_ask_tables = self._asks_tables and contains(Subquery | Quantified, around)
+        if known := self._best_parts.get(key := (around, may_ask_tables)):
             return known
         candidates: list[Select] = []
         try:
@@ -313,7 +319,7 @@ class SelectPlanner:
         assert select.source is not None
         joins, inputs = normalise(select.source, select.where), dict[int, Input]()
         capabilities = self._capabilities if sealed else self._above_views
-        while match := first or self._best(joins, select, [*self._caches, *mirrors]):
+        while match := first or self._best(joins, select, mirrors):
             self._matches.append(match)
             joins, first = match.joins.copy(), None
             sizes = {scan.id: scan.table.rows for scan in match.scans}
@@ -384,23 +390,31 @@ class SelectPlanner:
         self._matches += own
         return source
 
-    def _outcomes(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> list[Match | Refusal]:
-        outcomes = matches(joins, refs(select), caches, self._session_inputs, self._capabilities, self.ids)
-        self._attempts += len(outcomes)
-        if self._attempts > _MOST_ATTEMPTS:
-            raise TooManyAttempts
-        return outcomes
+    def _outcomes(self, joins: Group, select: Select, caches: Sequence[WideTable]) -> list[Match | Refusal]:
+        """Try some caches. Most candidates for a select ask for the same attempts, which are made once."""
+        used = refs(select)
+        if (key := (joins.contents, frozenset(used), *caches)) not in self._tried:
+            self._tried[key] = matches(joins, used, caches, self._session_inputs, self._capabilities, self.ids)
+            self._attempts += len(self._tried[key])
+            if self._attempts > _MOST_ATTEMPTS:
+                raise TooManyAttempts
+        return self._tried[key]
 
-    def _best(self, joins: Group, select: Select, caches: Iterable[WideTable]) -> Match | None:
+    def _best(self, joins: Group, select: Select, mirrors: Sequence[WideTable]) -> Match | None:
         """The match that leaves the least to others. Of two mirrors, that of a cache already in use."""
         in_use = {match.cache.name for match in self._matches}
+        rows = {scan.table.oid: scan.table.rows for group in joins.groups() for scan in group.scans}
 
         def merit(match: Match) -> tuple[object, ...]:
-            rows = sum(scan.table.rows for scan in match.scans)
-            return match.cache in self._caches, rows, len(match.scans), match.cache.name in in_use, -match.cache.rows
+            covered = sum(scan.table.rows for scan in match.scans)
+            return covered, len(match.scans), match.cache.name in in_use, -match.cache.rows
 
-        outcomes = self._outcomes(joins, select, caches)
-        return max((each for each in outcomes if isinstance(each, Match)), key=merit, default=None)
+        of_tables = ((each, rows[oid]) for each in mirrors if (oid := each.schema.roles[0].table.oid) in rows)
+        ranked = sorted(of_tables, key=lambda pair: (-pair[1], pair[0].name not in in_use, pair[0].rows))
+        for caches in (self._caches, *([mirror] for mirror, _ in ranked)) if rows else ():
+            if matched := [each for each in self._outcomes(joins, select, caches) if isinstance(each, Match)]:
+                return max(matched, key=merit)
+        return None
 
     def _finish(self, select: Select, covered: Covered) -> Select:
         return min(

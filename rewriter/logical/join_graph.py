@@ -6,7 +6,7 @@ filters commute with a LEFT join on its preserved side. Only a FULL join stays a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -60,6 +60,12 @@ class Group:
     @property
     def ids(self) -> set[int]:
         return {item.id for group in self.groups() for item in group.inner if not isinstance(item, FullJoin)}
+
+    @property
+    def contents(self) -> Hashable:
+        """A value that is equal for equal groups."""
+        inner = ((x.left.contents, x.right.contents, *x.on) if isinstance(x, FullJoin) else x for x in self.inner)
+        return tuple(inner), tuple(each.contents for each in self.left_joined), tuple(self.conditions)
 
     def copy(self) -> Group:
         inner = [

@@ -33,7 +33,10 @@ class TableMapping:
         self._expressions: Mapping[Expr, Scalar] = {}  # The stored ones, over the query's fact.
 
     def role_of(self, relation: int) -> int | None:
-        return next((role for role, scan in self.scans.items() if scan.id == relation), None)
+        for role, scan in self.scans.items():
+            if scan.id == relation:
+                return role
+        return None
 
     def in_cache(self, column: Ref) -> Ref | None:
         role = self.role_of(column.relation)
@@ -100,9 +103,10 @@ class TableMapping:
             for scan in group.scans:
                 for index, role in enumerate(self.cache.schema.roles):
                     if (
-                        role.table == scan.table
-                        and scan.is_whole_table
+                        role.table.oid == scan.table.oid
                         and index not in self.scans
+                        and role.table == scan.table
+                        and scan.is_whole_table
                         and self.role_of(scan.id) is None
                         and all(self._joins(classes.get(Ref(scan.id, own.name), []), to) for to, own in role.link)
                         and not self.missing_column(scan, index)
