@@ -11,7 +11,7 @@ Each grouping set is a table of its own, so no row is a subtotal and every NULL 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ from catalog.types import NUMERIC, Kind
 from rewriter.matching.cache_schema import Rollup, WideTable, measure_identity
 from rewriter.matching.rollup_edges import with_edges
 from rewriter.physical import calendar
+from rewriter.physical.cardinality import groups
 from rewriter.physical.clustering import rows_in_memory, rows_scanned, shares_of, suits_kernel
 from rewriter.physical.implication import implies
 from rewriter.physical.nodes import (
@@ -53,6 +54,8 @@ from rewriter.physical.parameters import decided, derived, with_known_tests
 _Terms = tuple[Scalar, ...]
 
 _DOUBT = 2  # By which an estimate of rows to scan may be off.
+_MANY_GROUPS, _HASHED_ROW = 50_000, 6  # A row that goes into so large a hash table costs as much as scanning so many.
+_LEAST_SHARE = 0.05  # Of the rows, that pass a filter. Tenants are not of one size, and the largest matters most.
 
 
 def rolled_up(query: EngineQuery, caches: Iterable[WideTable]) -> EngineQuery:
@@ -79,8 +82,15 @@ def over_cheapest(query: EngineQuery, rollups: Iterable[Rollup], wide: WideTable
             require(is_short or suits_kernel(rewritten))
             return rewritten
         with suppress(Inexact):
-            best, least = with_edges(query, rollup, found(wide), partial(over_rollup, applied=applied), least)
+            most = least + (0 if best else _hashing(query, shares) * (found(wide).rows - rollup.rows))
+            best, least = with_edges(query, rollup, found(wide), partial(over_rollup, applied=applied), most)
     return best
+
+
+def _hashing(query: EngineQuery, shares: Mapping[str, float]) -> float:
+    """What a distinct count or very many groups add to the work for each row of a table, in rows scanned."""
+    is_hashed = any(each.op is Op.COUNT_DISTINCT for each in query.measures) or groups(query) > _MANY_GROUPS
+    return is_hashed * _HASHED_ROW * max(math.prod(shares.values()), _LEAST_SHARE)
 
 
 def over_rollup(query: EngineQuery, rollup: Rollup, applied: _Terms = ()) -> EngineQuery:
