@@ -4,14 +4,13 @@ import asyncio
 import socket
 from contextlib import AsyncExitStack, suppress
 
-from proxy.config.settings import StartupError
 from proxy.processes.board import Board
 from proxy.processes.child import RELAY, WORKER, Order, Parent
 from proxy.processes.worker_link import WorkerLink
 from proxy.server import Quota, Server
 from proxy.session.triage import Shapes
 from proxy.traffic import Traffic
-from proxy.transport.listeners import reason_of
+from proxy.transport.listeners import BACKLOG
 from proxy.transport.login import Logins
 
 _WORKER_SECONDS = 1  # Until the worker has said which tables are cached, every statement would pass through.
@@ -49,11 +48,11 @@ async def run_relay(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(server.disconnect_all)
         for each in sockets:
-            try:
-                listener = await asyncio.get_running_loop().create_server(server.accept, sock=each, backlog=1024)
-            except OSError as error:
-                raise StartupError(f"cannot listen on {logins.settings.listen}: {reason_of(error)}") from error
+            listener = await asyncio.get_running_loop().create_server(server.accept, sock=each, backlog=BACKLOG)
             stack.callback(listener.close)
         stack.callback(asyncio.create_task(drain()).cancel)
         parent.say_ready()
         await parent.orders[Order.STOP].wait()
+        for each in sockets:  # The other processes have copies, so closing would leave new clients waiting.
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)

@@ -20,7 +20,7 @@ from proxy.relay_process import run_relay
 from proxy.server import SPARE_CONNECTIONS, Quota
 from proxy.traffic import Traffic
 from proxy.transport.endpoint import is_loopback
-from proxy.transport.listeners import bound_sockets, reason_of
+from proxy.transport.listeners import listening_sockets, reason_of
 from proxy.transport.login import Logins
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ async def _show_status(settings: Settings, database: str, board: Board, traffic:
 def _listeners(settings: Settings, stack: ExitStack) -> list[list[socket.socket]]:
     """Each relay's sockets. The supervisor keeps them open, so clients wait for a new relay and are not refused."""
     try:
-        return bound_sockets(settings.listen, settings.relays, stack)
+        return listening_sockets(settings.listen, settings.relays, stack)
     except OSError as error:
         raise StartupError(f"cannot listen on {settings.listen}: {reason_of(error)}") from error
 

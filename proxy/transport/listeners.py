@@ -6,9 +6,11 @@ from contextlib import ExitStack
 
 from proxy.config.settings import Address
 
+BACKLOG = 1_024
 
-def bound_sockets(address: Address, relays: int, stack: ExitStack) -> list[list[socket.socket]]:
-    """For each relay, a socket on each of the host's addresses. They are not listening yet. Raises OSError."""
+
+def listening_sockets(address: Address, relays: int, stack: ExitStack) -> list[list[socket.socket]]:
+    """For each relay, a socket on each of the host's addresses. Raises OSError."""
     sockets: list[list[socket.socket]] = [[] for _ in range(relays)]
     port = address.port
     for family, kind, protocol, _, found in dict.fromkeys(socket.getaddrinfo(*address, type=socket.SOCK_STREAM)):
@@ -21,6 +23,7 @@ def bound_sockets(address: Address, relays: int, stack: ExitStack) -> list[list[
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, number > 0)
             listener.bind((found[0], port, *found[2:]))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, relays > 1)
+            listener.listen(BACKLOG)  # At once: the port is not taken until then.
             port = listener.getsockname()[1]
     return sockets
 

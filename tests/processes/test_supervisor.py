@@ -10,7 +10,9 @@ from urllib.request import urlopen
 
 import pytest
 
+from proxy.config.settings import Address
 from proxy.demo.process import ProxyProcess
+from proxy.transport.listeners import listening_sockets
 from tests.support.database import FORCE, Database
 from tests.support.front_door import knock, refusal, running_proxy, startup
 from tests.support.sales import TOTALS, create_sales
@@ -91,10 +93,21 @@ def test_a_cancel_request_reaches_the_engine_through_any_relay(several):
 
 
 def test_a_second_proxy_cannot_share_the_port(several):
-    with socket.socket() as other:
-        other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        with pytest.raises(OSError, match="in use"):
-            other.bind(("127.0.0.1", several.proxy.port))
+    with ExitStack() as stack:
+        starting = listening_sockets(Address("127.0.0.1", 0), 2, stack)[0][0]  # Its relays are not running yet.
+        for port in (several.proxy.port, starting.getsockname()[1]):
+            with pytest.raises(OSError, match="in use"):
+                listening_sockets(Address("127.0.0.1", port), 2, stack)
+
+
+def test_the_port_is_closed_while_the_others_stop(server, tmp_path, frozen):
+    def is_refused():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", proxy.port)) != 0
+
+    with running_proxy(server.url(), tmp_path, "--relays", 2) as proxy, frozen(proxy.worker_pid):
+        os.kill(proxy.pid, signal.SIGINT)
+        wait_until(is_refused)
 
 
 def test_the_page_tells_of_a_worker_that_is_down(several, frozen):
