@@ -26,7 +26,7 @@ async def run_relay(
     parent: Parent,
 ) -> None:
     """Serve the clients that connect to these sockets, until told to stop."""
-    worker = WorkerLink(board)
+    worker = WorkerLink(board.worker_pulse)
     server = Server(logins, database, worker, Shapes(worker, traffic), quota)
 
     async def link_to(kind: str, end: socket.socket) -> None:

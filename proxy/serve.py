@@ -38,7 +38,10 @@ def serve(settings: Settings) -> None:
         is_private = directory.make_private()
         listeners = _listeners(settings, stack)
         supervisor = stack.enter_context(Supervisor(board))
-        database = supervisor.start(WORKER, partial(_work, settings, directory, board))
+        database = supervisor.start(WORKER, partial(_work, settings, directory))
+        if supervisor.is_stopping:
+            log.info("stopping")
+            return
         if settings.http:
             supervisor.start(STATUS_PAGE, partial(_show_status, settings, database, board, traffic))
         for number, sockets in enumerate(listeners):
@@ -56,10 +59,10 @@ def serve(settings: Settings) -> None:
         log.info("stopping")
 
 
-async def _work(settings: Settings, directory: DataDirectory, board: Board, parent: Parent) -> None:
+async def _work(settings: Settings, directory: DataDirectory, parent: Parent) -> None:
     from proxy.worker.main import run_worker
 
-    await run_worker(settings, directory, board, parent)
+    await run_worker(settings, directory, parent)
 
 
 async def _show_status(settings: Settings, database: str, board: Board, traffic: list[Traffic], parent: Parent) -> None:

@@ -11,22 +11,28 @@ def shared_numbers(count: int) -> "memoryview[float]":
     return memoryview(mmap.mmap(-1, 8 * count)).cast("d")
 
 
+class Pulse:
+    """When a child's event loop last turned. It beats every BEAT_SECONDS."""
+
+    def __init__(self) -> None:
+        self._time = shared_numbers(1)
+
+    def beat(self) -> None:
+        self._time[0] = time.monotonic()
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._time[0]
+
+
 class Board:
     def __init__(self, relays: int) -> None:
         self.started = time.monotonic()
         self.connections = shared_numbers(relays)  # By relay: its sessions, and its logins in progress.
         self.is_drained = shared_numbers(relays)  # By relay: it is draining, and has no session left to wait for.
         self.pids = shared_numbers(relays + 3)  # Of the supervisor and its children. Zero for one that is not running.
-        self._beat, self._restarts, self._draining = (shared_numbers(1) for _ in range(3))
-
-    def beat(self) -> None:
-        """Show that the worker's event loop is turning."""
-        self._beat[0] = time.monotonic()
-
-    @property
-    def silent_seconds(self) -> float:
-        """How long ago the worker's event loop last turned."""
-        return time.monotonic() - self._beat[0]
+        self.worker_pulse = Pulse()
+        self._restarts, self._draining = shared_numbers(1), shared_numbers(1)
 
     @property
     def restarts(self) -> int:

@@ -25,6 +25,7 @@ import uvloop
 
 from catalog.definitions import DataDirectoryError
 from proxy.config.settings import StartupError
+from proxy.processes.board import BEAT_SECONDS, Pulse
 
 WORKER, RELAY, STATUS_PAGE = "worker", "relay", "status page"
 
@@ -71,15 +72,17 @@ Job = Callable[[Parent], Coroutine[Any, Any, None]]
 class Child:
     """One run of a job, in a fork of the supervisor."""
 
-    def __init__(self, kind: str, job: Job) -> None:
-        self.kind = kind
+    def __init__(self, kind: str, job: Job, pulse: Pulse) -> None:
+        self.kind, self.pulse = kind, pulse
         self.started = time.monotonic()
+        self.silent_ticks = 0  # For how many of the supervisor's checks in a row its event loop has stood still.
         self.news: str | None = None  # What it said when it was ready.
         self.failure: str | None = None  # Why it could not start.
         self.control, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         self.control.setblocking(False)
+        pulse.beat()
         with theirs:
-            self.process = multiprocessing.get_context("fork").Process(target=_run, args=(kind, job, theirs))
+            self.process = multiprocessing.get_context("fork").Process(target=_run, args=(kind, job, pulse, theirs))
             self.process.start()
 
     @property
@@ -92,14 +95,16 @@ class Child:
         code = self.process.exitcode or 0
         if self.failure:
             return f"could not start: {self.failure}"
-        return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        if code >= 0:
+            return f"exited with status {code}"
+        return "was ended by " + next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
 
     def read(self) -> None:
         with suppress(OSError):
             message = self.control.recv(_MOST_BYTES)
             text = message[1:].decode(errors="replace")
             if message.startswith(_READY):
-                self.news = text
+                self.news, self.silent_ticks = text, 0
             elif message:
                 self.failure = text
 
@@ -120,7 +125,7 @@ class Child:
         self.control.close()
 
 
-def _run(kind: str, job: Job, control: socket.socket) -> None:
+def _run(kind: str, job: Job, pulse: Pulse, control: socket.socket) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -130,14 +135,20 @@ def _run(kind: str, job: Job, control: socket.socket) -> None:
         with suppress(OSError):
             Path("/proc/self/comm").write_text(f"pgwide {kind}")
     try:
-        uvloop.run(_while_the_parent_lives(job, control))
+        uvloop.run(_while_the_parent_lives(job, pulse, control))
     except (StartupError, DataDirectoryError) as error:
         control.send((_FAILED + str(error).encode())[:_MOST_BYTES])
         sys.exit(1)
 
 
-async def _while_the_parent_lives(job: Job, control: socket.socket) -> None:
+async def _while_the_parent_lives(job: Job, pulse: Pulse, control: socket.socket) -> None:
     parent = multiprocessing.parent_process()
     assert parent
     asyncio.get_running_loop().add_reader(parent.sentinel, os._exit, 1)
+    _keep_beating(pulse)
     await job(Parent(control))
+
+
+def _keep_beating(pulse: Pulse) -> None:
+    pulse.beat()
+    asyncio.get_running_loop().call_later(BEAT_SECONDS, _keep_beating, pulse)

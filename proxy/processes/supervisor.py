@@ -14,13 +14,15 @@ from multiprocessing.connection import wait
 from typing import Self
 
 from proxy.config.settings import StartupError
-from proxy.processes.board import Board
+from proxy.processes.board import Board, Pulse
 from proxy.processes.child import RELAY, WORKER, Child, Job, Order
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_HUNG_TICKS = 20  # Ticks are counted, and not time, so that a machine that was suspended keeps its worker.
+# Ticks are counted, and not time, so that a machine that was suspended keeps its processes. Only a running worker is
+# given up soon: one that is starting has much to import, and a relay takes its sessions with it.
+_HUNG_WORKER_TICKS, _HUNG_TICKS = 20, 120
 _STEADY_SECONDS = 60  # A child that lived this long is replaced at once.
 _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.25, 60  # A new worker may copy every cached table again.
 _STOP_SECONDS = 50
@@ -47,7 +49,7 @@ class Supervisor:
         self._posts: list[Post] = []
         self._is_serving = False
         self._signals, self._signalled = socket.socketpair()
-        self._next_tick, self._silent_ticks = 0.0, 0
+        self._next_tick = 0.0
         board.pids[0] = os.getpid()
 
     def __enter__(self) -> Self:
@@ -101,10 +103,17 @@ class Supervisor:
         self.is_interrupted = self.is_stopping or number == signal.SIGINT
         self.is_stopping = True
 
+    def _children(self) -> list[Child]:
+        return [post.child for post in self._posts if post.child]
+
     def _fill(self, post: Post) -> Child:
-        child = Child(post.kind, post.job)
-        for other in filter(None, (each.child for each in self._posts)):
-            child.link_to(other)
+        child = Child(post.kind, post.job, self._board.worker_pulse if post.kind == WORKER else Pulse())
+        try:
+            for other in self._children():
+                child.link_to(other)
+        except OSError:
+            child.close()
+            raise
         post.child = child
         self._board.pids[1 + self._posts.index(post)] = child.process.pid or 0
         return child
@@ -114,15 +123,20 @@ class Supervisor:
         post.child = None
         self._board.pids[1 + self._posts.index(post)] = 0
         post.on_end()
+
+    def _on_end(self, post: Post, child: Child) -> None:
+        self._vacate(post, child)
         if self._is_serving:
             pause = 0 if time.monotonic() - child.started > _STEADY_SECONDS else post.pause
             post.due, post.pause = time.monotonic() + pause, _longer(pause)
-            level = logging.WARNING if child.failure else logging.ERROR
-            log.log(level, "the %s %s: starting another in %g s", post.kind, child.ending, pause)
+            level, when = logging.WARNING if child.failure else logging.ERROR, f" in {pause:g} s" if pause else ""
+            log.log(level, "the %s %s: starting another%s", post.kind, child.ending, when)
+        elif child.is_ready and child.process.exitcode:
+            log.error("the %s %s", post.kind, child.ending)
 
     def _stop(self, posts: list[Post]) -> None:
         for post in posts:
-            if (child := post.child) and child.is_ready and not (post.kind == WORKER and self._silent_ticks > 1):
+            if (child := post.child) and child.is_ready and child.silent_ticks <= 1:
                 child.order(Order.STOP)
             elif child:
                 self._vacate(post, child)
@@ -144,8 +158,9 @@ class Supervisor:
         while not condition() and time.monotonic() < deadline:
             if self._is_serving:
                 self._replace_the_due()
-            if watches:
-                self._check_the_worker()
+            if watches and time.monotonic() >= self._next_tick:
+                self._next_tick = time.monotonic() + _TICK_SECONDS
+                self._kill_the_hung()
             self._attend(poll)
 
     def _attend(self, seconds: float) -> None:
@@ -158,7 +173,7 @@ class Supervisor:
         for post, child in running:
             if child.process.sentinel in events:
                 child.process.join()
-                self._vacate(post, child)
+                self._on_end(post, child)
             elif child.control in events:
                 child.read()
                 if self._is_serving and child.is_ready:
@@ -175,16 +190,13 @@ class Supervisor:
                 else:
                     self._board.count_restart()
 
-    def _check_the_worker(self) -> None:
-        if time.monotonic() < self._next_tick:
-            return
-        self._next_tick = time.monotonic() + _TICK_SECONDS
-        worker = next((post.child for post in self._posts if post.kind == WORKER), None)
-        is_silent = worker and worker.is_ready and self._board.silent_seconds > _TICK_SECONDS
-        self._silent_ticks = self._silent_ticks + 1 if is_silent else 0
-        if worker and self._silent_ticks == _HUNG_TICKS:
-            log.error("the worker has hung for %.0f seconds, and is killed", self._board.silent_seconds)
-            worker.process.kill()
+    def _kill_the_hung(self) -> None:
+        for child in self._children():
+            seconds = child.pulse.silent_seconds
+            child.silent_ticks = child.silent_ticks + 1 if seconds > _TICK_SECONDS else 0
+            if child.silent_ticks == (_HUNG_WORKER_TICKS if child.kind == WORKER and child.is_ready else _HUNG_TICKS):
+                log.error("the %s has hung for %.0f seconds, and is killed", child.kind, seconds)
+                child.process.kill()
 
 
 def _announce(post: Post) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from proxy.processes.board import BEAT_SECONDS, Board
+from proxy.processes.board import BEAT_SECONDS, Pulse
 from proxy.processes.link import Call, Link, Unanswered
 from proxy.processes.messages import CachesChanged
 
@@ -14,10 +14,10 @@ from proxy.processes.messages import CachesChanged
 class WorkerLink:
     """The link to whichever worker is running. Each `patience` is how long the worker's event loop may stand still."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, pulse: Pulse) -> None:
         self.is_up = asyncio.Event()
         self.on_caches_changed: Callable[[CachesChanged], None] = lambda _: None
-        self._board = board
+        self._pulse = pulse
         self._link = Link()
 
     async def connect(self, end: socket.socket) -> None:
@@ -35,7 +35,7 @@ class WorkerLink:
         await link.connect(end)
 
     def responds(self, patience: float) -> bool:
-        return self.is_up.is_set() and self._board.silent_seconds < patience
+        return self.is_up.is_set() and self._pulse.silent_seconds < patience
 
     def notify(self, note: object) -> None:
         self._link.notify(note)

@@ -48,7 +48,7 @@ async def run_status_page(
     """Serve the page until told to stop. Raises StartupError if it cannot."""
     assert settings.http
     address, token = settings.http, settings.http_token.get_secret_value().strip() if settings.http_token else ""
-    worker, history = WorkerLink(board), History(traffic)
+    worker, history = WorkerLink(board.worker_pulse), History(traffic)
 
     async def link_to(kind: str, end: socket.socket) -> None:
         if kind == WORKER:

@@ -14,7 +14,6 @@ from advisor.design.exclusions import Exclusions
 from catalog.definitions import DataDirectory
 from pgwire.errors import PgError
 from proxy.config.settings import Settings, StartupError
-from proxy.processes.board import BEAT_SECONDS, Board
 from proxy.processes.child import Order, Parent
 from proxy.worker.declared import in_force, parse_declarations
 from proxy.worker.engines import open_backend
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 _STOP_SECONDS = 3
 
 
-async def run_worker(settings: Settings, directory: DataDirectory, board: Board, parent: Parent) -> None:
+async def run_worker(settings: Settings, directory: DataDirectory, parent: Parent) -> None:
     """Run until told to stop. Its news is the database's name. Raises StartupError or DataDirectoryError."""
     _tune_process()
     declarations, definitions = parse_declarations(settings.caches), directory.load()
@@ -49,7 +48,6 @@ async def run_worker(settings: Settings, directory: DataDirectory, board: Board,
         accelerator.advisor.start()
         if untested := upstream.untested:
             log.warning("%s. %s %s", untested.message, untested.detail, untested.hint)
-        _beat(board)
         parent.listen(service.link_to)
         parent.say_ready(upstream.database)
         await parent.orders[Order.STOP].wait()
@@ -67,11 +65,6 @@ async def opened_upstream(settings: Settings) -> AsyncIterator[Upstream]:
 
 def _policy(settings: Settings) -> Policy:
     return Policy(settings.auto, settings.auto_budget, settings.auto_idle, Exclusions(settings.auto_exclude))
-
-
-def _beat(board: Board) -> None:
-    board.beat()
-    asyncio.get_running_loop().call_later(BEAT_SECONDS, _beat, board)
 
 
 def _tune_process() -> None:

@@ -4,6 +4,8 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.request import urlopen
@@ -21,6 +23,26 @@ from tests.support.wire import Client, ServerClosed, query
 from tests.test_interrupts import start_endless, wait_for_engine
 
 LIMIT = 12
+# A supervisor in a hurry, whose first child hangs once it is ready, and whose second hangs before that.
+HANGING = """
+import logging, os, signal, time
+from proxy.processes import supervisor
+from proxy.processes.board import Board
+
+async def job(parent):
+    if len(runs) != 1:
+        parent.say_ready()
+    if len(runs) == 2:
+        os.kill(os.getppid(), signal.SIGINT)
+        os._exit(0)
+    time.sleep(100)
+
+logging.basicConfig(format="%(message)s")
+supervisor._TICK_SECONDS, supervisor._HUNG_TICKS, runs = 0.1, 5, []
+with supervisor.Supervisor(Board(1)) as running:
+    running.start("relay", job, on_end=lambda: runs.append(None))
+    running.serve()
+"""
 
 
 def is_alive(pid):
@@ -60,6 +82,22 @@ def test_no_process_outlives_a_killed_supervisor(server, tmp_path):
         os.kill(proxy.pid, signal.SIGKILL)
         assert len(children) == 4
         wait_until(lambda: not any(map(is_alive, children)))
+
+
+def test_any_child_that_hangs_is_replaced():
+    root = Path(__file__).parents[2]
+    ran = subprocess.run([sys.executable, "-c", HANGING], cwd=root, capture_output=True, text=True, timeout=60)
+    assert (ran.returncode, ran.stderr.count("the relay has hung")) == (0, 2), ran.stderr
+
+
+def test_a_child_that_ends_during_the_drain_is_logged(server, tmp_path):
+    with running_proxy(server.url(), tmp_path) as proxy, Client(proxy.url()) as client:
+        client.must("BEGIN")
+        os.kill(proxy.pid, signal.SIGTERM)
+        wait_until(lambda: "draining" in proxy.log_path.read_text())
+        os.kill(proxy.worker_pid, nameless := signal.SIGRTMIN + 1)
+        wait_until(lambda: f"ERROR the worker was ended by signal {nameless}" in proxy.log_path.read_text())
+        assert (client.must("COMMIT").tag, proxy.wait(30)) == ("COMMIT", 0)
 
 
 def test_a_signal_to_every_process_drains_as_one_to_the_supervisor_does(server, tmp_path):
