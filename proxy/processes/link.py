@@ -38,6 +38,10 @@ class Call:
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
+    @property
+    def is_awaited(self) -> bool:
+        return self._waiter is not None and not self._waiter.done()
+
     def __enter__(self) -> Self:
         return self
 
@@ -86,6 +90,11 @@ class Link(asyncio.Protocol):
         self._numbers = count()
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether the other end has yet to read all that the socket can hold."""
+        return self._transport is not None and self._transport.get_write_buffer_size() > 0
 
     async def connect(self, end: socket.socket) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
@@ -152,7 +161,7 @@ class Link(asyncio.Protocol):
             self.write(_RESULT, number, await work)
         except (PgError, Unanswered) as error:
             self.write(_ERROR, number, error)
-        except ConnectionError:  # The caller has hung up.
+        except (ConnectionError, asyncio.CancelledError):  # Unless the caller has hung up, it is still waiting.
             self.write(_ERROR, number, Unanswered())
         except Exception:
             log.exception("could not carry out a call from another process")

@@ -40,9 +40,14 @@ class WorkerLink:
     def notify(self, note: object) -> None:
         self._link.notify(note)
 
+    def offer(self, note: object) -> None:
+        """Send a note that may be lost. It is dropped if the worker is behind, as calls would queue after it."""
+        if not self._link.is_backed_up:
+            self._link.notify(note)
+
     @contextmanager
     def call(self, request: object, patience: float) -> Iterator[Call]:
-        """Open a call, whose `receive` raises Unanswered if the worker stalls or ends."""
+        """Open a call, whose `receive` raises Unanswered if the worker ends, or stalls while it is waited for."""
         if not self.responds(patience):
             raise Unanswered
         loop = asyncio.get_running_loop()
@@ -50,7 +55,7 @@ class WorkerLink:
 
         def watch() -> None:
             nonlocal timer
-            if self.responds(patience):
+            if self.responds(patience) or not call.is_awaited:
                 timer = loop.call_later(BEAT_SECONDS, watch)
             else:
                 call.end(error=Unanswered())

@@ -36,7 +36,7 @@ _SLOWDOWN = 4  # Times its usual time, a statement is slow.
 _MOST_EXCESS_SECONDS = 0.05
 _REVIEW_SECONDS = 60
 _MOST_SHAPES, _MOST_TEXTS, _MOST_TEXT_BYTES = 10_000, 1_000, 16 << 10
-_WORKER_PATIENCE_SECONDS = 1
+_NOT_REPORTED = (Reason.NOT_A_SELECT, Reason.OTHER_DATABASE, Reason.MODE_OFF)
 
 
 class Lane:
@@ -111,9 +111,8 @@ class Shapes:
 
     def report(self, sql: bytes, user: str, reason: Reason, seconds: float) -> None:
         """Tell the worker of a select that it was not offered, if the advisor or SHOW CACHE MISSES would care."""
-        is_wanted = seconds >= LEAST_MISS_SECONDS and len(sql) <= MAX_SQL_BYTES and reason is not Reason.NOT_A_SELECT
-        if is_wanted and self._worker.responds(_WORKER_PATIENCE_SECONDS):
-            self._worker.notify(Relayed(sql, user, reason, seconds))
+        if seconds >= LEAST_MISS_SECONDS and len(sql) <= MAX_SQL_BYTES and reason not in _NOT_REPORTED:
+            self._worker.offer(Relayed(sql, user, reason, seconds))
 
     def _record(self, key: int) -> _Record:
         if key not in self._records and len(self._records) >= _MOST_SHAPES:

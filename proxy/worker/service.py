@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,6 +29,7 @@ from proxy.worker.reporter import Reporter
 from store.replication.options import Options
 
 _Clients = dict[int, RemoteClient]  # Of one relay, by their sessions' numbers.
+_STUCK_SECONDS = 0.5
 
 
 class Service:
@@ -71,7 +73,8 @@ class Service:
         try:
             if isinstance(asked.request, RunCommand):
                 return await CommandRunner(client, self._accelerator, asked.request).run()
-            outcome = await self._accelerator.answer(client, asked.request)
+            with _given_up_if_stuck():
+                outcome = await self._accelerator.answer(client, asked.request)
             if not isinstance(outcome, Declined):
                 return outcome
             client.on_answered = outcome.on_answered
@@ -93,3 +96,26 @@ class Service:
     @cached_property
     def _reporter(self) -> Reporter:
         return Reporter(self._accelerator, self._options)
+
+
+@contextmanager
+def _given_up_if_stuck() -> Iterator[None]:
+    """Cancel this task again if it outlasts a cancel, as by its budget. Its relay then does without the worker.
+
+    A cancelled statement waits for its engine thread to stop. One that is stuck never does, and the pulse goes on.
+    """
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    timer: asyncio.TimerHandle
+
+    def check(was_cancelled: bool) -> None:
+        nonlocal timer
+        assert task
+        if was_cancelled and task.cancelling():
+            task.cancel()
+        timer = loop.call_later(_STUCK_SECONDS, check, task.cancelling() > 0)
+
+    timer = loop.call_later(_STUCK_SECONDS, check, False)
+    try:
+        yield
+    finally:
+        timer.cancel()
