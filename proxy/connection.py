@@ -145,6 +145,7 @@ class Connection:
         cached = database == self._proxy.database and not self.is_replication
         relay = Relay(self.client, self._server, self._proxy.logins.dialer.cancel)
         self.session = Session(relay, self._proxy.worker, self._proxy.shapes, self.user, cached_database=cached)
+        self.session.triage.was_set_at_login = b"pgwide.mode" in packet.body.lower()
         self.client.peer, self._server.peer = self._server, self.client
         relay.receive(welcome)
         self.cancel_key = relay.cancel_key

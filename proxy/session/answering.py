@@ -112,9 +112,9 @@ class Answering:
             relay.pipeline.executed |= not answer.leaves_nothing
 
     async def ask(self, request: object, *, is_needed: bool = False) -> Any:
-        """Ask the worker about a text. Raises Unanswered."""
-        is_patient = is_needed or self._triage.mode in (Mode.FORCE, None)
-        return await self._consultant.worker.ask(request, FORCED_PATIENCE_SECONDS if is_patient else PATIENCE_SECONDS)
+        """Ask the worker about a text. Raises Unanswered, or PgError if the client cancels."""
+        is_patient = is_needed or self._triage.may_be_forced
+        return await self._consultant.ask(request, FORCED_PATIENCE_SECONDS if is_patient else PATIENCE_SECONDS)
 
     def obstacle(self, prepared: Prepared | None = None) -> Reason | None:
         relay, pipeline = self._relay, self._relay.pipeline
@@ -205,6 +205,7 @@ class Answering:
 
     async def _read_mode(self) -> Mode:
         mode, complaint = read_mode(await read_setting(self._relay, b"pgwide.mode", may_take_snapshot=True))
+        self._relay.raise_if_cancelled()
         if not complaint:  # The worker passes that on.
             self._triage.learn(mode)
         return mode

@@ -89,7 +89,7 @@ class Console:
         for _ in range(2):
             with suppress(Unanswered):
                 await self._consultant.wait_for_worker(FORCED_PATIENCE_SECONDS if is_optional else _WORKER_SECONDS)
-                verbs: list[Verb] = await self._consultant.worker.ask(ParseCommands(sql), _WORKER_SECONDS)
+                verbs: list[Verb] = await self._consultant.ask(ParseCommands(sql), _WORKER_SECONDS)
                 return verbs
             if is_optional:
                 return []

@@ -10,7 +10,7 @@ from typing import Any
 
 from accelerator.interface import Cursor, Request
 from pgwire.batch import OURS, Batch, Reply
-from pgwire.errors import PgError
+from pgwire.errors import PgError, SqlState
 from pgwire.frontend import PORTAL, SYNC, close
 from proxy.processes.link import Unanswered
 from proxy.processes.messages import Cancel, Closed, OnSession, Replies, RunCommand, Timed
@@ -28,8 +28,7 @@ class Consultant:
     """The worker, as one session uses it."""
 
     def __init__(self, relay: Relay, worker: WorkerLink) -> None:
-        self.worker = worker
-        self._relay, self._session = relay, next(_sessions)
+        self._relay, self._worker, self._session = relay, worker, next(_sessions)
         self._is_known = False  # To a worker.
 
     async def consult(self, request: Request | RunCommand, patience: float) -> tuple[Any, bytes]:
@@ -40,7 +39,7 @@ class Consultant:
         relay, traces = self._relay, _Traces(self._relay, request)
         relay.raise_if_cancelled()
         try:
-            with self.worker.call(OnSession(self._session, relay.in_transaction, request), patience) as call:
+            with self._worker.call(OnSession(self._session, relay.in_transaction, request), patience) as call:
                 self._is_known, relay.on_cancel = True, lambda: call.send(Cancel())
                 while (message := await call.receive()) is not None:
                     if isinstance(message, PgError):
@@ -59,22 +58,27 @@ class Consultant:
         finally:
             relay.on_cancel = None
 
+    async def ask(self, request: object, patience: float) -> Any:
+        """Ask the worker about a text. Raises Unanswered, or PgError if the client cancels."""
+        async with self._relay.cancellable():
+            return await self._worker.ask(request, patience)
+
     async def wait_for_worker(self, seconds: float) -> None:
         """Wait until a worker is running, unless the client cancels. Raises Unanswered."""
         try:
             async with self._relay.cancellable(), asyncio.timeout(seconds):
-                while not self.worker.responds(PATIENCE_SECONDS):
+                while not self._worker.responds(PATIENCE_SECONDS):
                     await asyncio.sleep(PATIENCE_SECONDS / 10)
         except TimeoutError:
             raise Unanswered from None
 
     def report_time(self, seconds: float) -> None:
         """Tell the worker how long PostgreSQL took over the statement that it passed through."""
-        self.worker.notify(Timed(self._session, seconds))
+        self._worker.notify(Timed(self._session, seconds))
 
     def close(self) -> None:
         if self._is_known:
-            self.worker.notify(Closed(self._session))
+            self._worker.notify(Closed(self._session))
 
 
 class _Traces:
@@ -111,12 +115,13 @@ class _Traces:
                     self._opened.add(self._wrapping.name)
 
     async def undo(self) -> None:
-        """Undo it all. Raises the error of the last batch if that has aborted work of the client's."""
+        """Undo it all. Raises the error of the last batch if that is the statement's end."""
         if self._last is None:
             return
         batch, error = Batch(), self._last.error
         if error:
-            if not (self._savepoints if self._was_in_transaction else self._may_sync):
+            is_contained = self._savepoints if self._was_in_transaction else self._may_sync
+            if not is_contained or (error.sqlstate == SqlState.QUERY_CANCELED and not _is_trial(self._last)):
                 raise error
             batch.add(SYNC)
         batch.tidy()
@@ -130,3 +135,8 @@ class _Traces:
         await self._relay.exchange(batch)
         if batch.error:
             raise batch.error
+
+
+def _is_trial(batch: Batch) -> bool:
+    """Whether it uses a portal of --verify-sample, which runs under a timeout that is not the client's."""
+    return any(message.startswith(OURS + b"_", 5) for message, _ in batch.requests)

@@ -41,7 +41,10 @@ class QueryString:
         self._failed = False
 
     async def parts(self, sql: bytes) -> list[Part]:
-        """The statements to run one by one. Empty if the text is one statement, or must be relayed whole."""
+        """The statements to run one by one. Empty if the text is one statement, or must be relayed whole.
+
+        Raises PgError if the client cancels.
+        """
         if b";" not in sql.rstrip(b"; \t\r\n") or len(sql) > MAX_SQL_BYTES or self._answering.obstacle():
             return []
         with suppress(Unanswered):

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from accelerator.interface import MAX_SQL_BYTES, SELECT_WORDS, WRAPPING_WORDS, postgres_route
+from pgwire.errors import PgError
 from pgwire.framing import CONTINUED, Piece, ProtocolError, Splitter
 from pgwire.frontend import PORTAL, STATEMENT, Bind, Execute, Parse, describe
 from proxy.commands.tables import stand_in
@@ -160,7 +161,13 @@ class Session:
                 return
             self.triage.watch(sql)
         string = QueryString(self.relay, self.triage, self._answering, self._console, self.routes)
-        if parts := await string.parts(sql):
+        try:
+            parts = await string.parts(sql)
+        except PgError as error:
+            await self.relay.fail(error)
+            self.relay.end_query()
+            return
+        if parts:
             await string.run(parts)
         elif not (lane := self.triage.lane(sql, True)) and first_word(sql) in READING_WORDS:
             await self._answering.query(piece)

@@ -144,9 +144,15 @@ class Triage:
     def __init__(self, shapes: Shapes, relay: Relay, user: str, *, cached_database: bool) -> None:
         self.shapes, self.user = shapes, user
         self.mode: Mode | None = None
+        self.was_set_at_login = False
         self._pipeline, self._salt, self._cached_database = relay.pipeline, hash(user), cached_database
         self._changed_in: int | None = None  # The transaction in which the client last named pgwide.
         self._off = shapes.by_reason[Reason.MODE_OFF]
+
+    @property
+    def may_be_forced(self) -> bool:
+        """Whether the mode is force, or is unknown and the client may have set it."""
+        return self.mode is Mode.FORCE if self.mode else self.was_set_at_login or self._changed_in is not None
 
     def quick_lane(self, sql: bytes, in_string: bool) -> Lane | None:
         """The lane of a text that needs no further look. This is on the fast path."""

@@ -113,8 +113,41 @@ def test_a_command_under_way_is_carried_out_by_the_next_worker(sales):
     assert set(states(sales.proxied)) == {"c", "second"}
 
 
-def test_a_cancel_request_needs_no_worker(sales, frozen):
-    with frozen(sales.proxy.worker_pid):
-        sales.proxied.send(query("SHOW CACHES"))
-        wait_until(lambda: sales.proxied.cancel() or sales.proxied.has_input())
-        assert sales.proxied.reply().sqlstate == "57014"
+@pytest.mark.parametrize("sql", ["SHOW CACHES", f"COPY ({TOTALS}) TO STDOUT", f"SELECT 1; {TOTALS}"])
+def test_a_cancel_request_needs_no_worker(shared_sales, frozen, sql):
+    client = shared_sales.connect(**FORCE)
+    client.must("BEGIN; SHOW pgwide.mode")  # The worker is needed for that, and so has just been responding.
+    with frozen(shared_sales.proxy.worker_pid):
+        client.send(query(sql))
+        wait_until(lambda: client.cancel() or client.has_input())
+        reply = client.reply()
+    assert (reply.sqlstate, reply.status, client.must("ROLLBACK").status) == ("57014", "E", "I")
+
+
+@pytest.mark.parametrize("before", ["SELECT", "BEGIN"])
+def test_a_statement_that_postgres_has_cancelled_is_not_sent_again(shared_sales, frozen, before):
+    client, locker = shared_sales.connect(), shared_sales.connect(proxied=False)
+    pid = client.value("SELECT pg_backend_pid()")
+    client.must(before)
+    locker.must("BEGIN; LOCK city")
+    client.send(query(TOTALS))
+    wait_until(lambda: waiting(shared_sales))
+    with frozen(shared_sales.proxy.worker_pid):
+        locker.must(f"SELECT pg_cancel_backend({pid})")
+        wait_until(lambda: not waiting(shared_sales))
+        locker.must("ROLLBACK")
+        reply = client.reply()
+    assert (reply.sqlstate, reply.status) == ("57014", "E" if before == "BEGIN" else "I")
+    client.must("ROLLBACK")
+    assert client.must(WHAT_IS_LEFT).text == locker.must(WHAT_IS_LEFT).text
+
+
+def test_a_string_or_a_copy_does_not_wait_as_if_it_were_forced(shared_sales, frozen):
+    """The forced one is sent first, and would be the first to give up."""
+    forced, client = shared_sales.connect(**FORCE), shared_sales.connect()
+    forced.must("SHOW CACHE HELP")
+    with frozen(shared_sales.proxy.worker_pid):
+        forced.send(query(f"SELECT 1; {TOTALS}"))
+        client.must(f"SELECT 1; {TOTALS}")
+        client.must(f"COPY ({TOTALS}) TO STDOUT")
+    assert (forced.reply().error, forced.route()) == (None, "cache:c")
