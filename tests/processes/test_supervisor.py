@@ -38,7 +38,7 @@ async def job(parent):
     time.sleep(100)
 
 logging.basicConfig(format="%(message)s")
-supervisor._TICK_SECONDS, supervisor._HUNG_TICKS, runs = 0.1, 5, []
+supervisor._TICK_SECONDS, supervisor._HUNG_TICKS, runs = 0.1, 2, []
 with supervisor.Supervisor(Board(1)) as running:
     running.start("relay", job, on_end=lambda: runs.append(None))
     running.serve()
