@@ -29,6 +29,12 @@ class Portals:
         self.by_name: dict[bytes, _Entry] = {}
         self._pipeline = relay.pipeline
 
+    def are_all_closed(self) -> bool:
+        """Whether none is open. They are forgotten then, as most end with their transaction and not by name."""
+        if self.by_name and not any(map(self._is_open, self.by_name.values())):
+            self.by_name = {}
+        return not self.by_name
+
     def add(self, portal: OpenPortal, route: str) -> None:
         kept = [each for each in self.by_name.items() if self._is_open(each[1])]
         self.by_name = dict(kept[-_MAX_PORTALS:])

@@ -64,9 +64,9 @@ class Session:
         """Whether nothing is under way, and nothing is held that one more statement could affect."""
         relay, pipeline = self.relay, self.relay.pipeline
         is_busy = self._task or self._inbox or self._answering.block.is_open or pipeline.lost
-        if is_busy or self._portals.by_name or b"" in self._console.portals:
+        if is_busy or b"" in self._console.portals or not pipeline.between_statements:
             return False
-        return pipeline.between_statements and self._splitter.is_empty and relay.is_between_messages
+        return self._splitter.is_empty and relay.is_between_messages and self._portals.are_all_closed()
 
     def receive(self, chunk: bytes) -> None:
         self._inbox += self._splitter.feed(chunk)

@@ -1,7 +1,18 @@
 """A relay forwards by itself what belongs in PostgreSQL. With the worker stopped, asking it would show in the route."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from accelerator.interface import OpenPortal
+from pgwire.backend import IDLE
+from pgwire.framing import frame
+from proxy.processes.board import Pulse
+from proxy.processes.worker_link import WorkerLink
+from proxy.relay.relay import Relay
+from proxy.session.session import Session
+from proxy.session.triage import Shapes
+from proxy.traffic import Traffic
 from tests.support.database import Database
 from tests.support.sales import TOTALS, create_sales
 from tests.support.waiting import wait_until
@@ -100,3 +111,13 @@ def test_mode_off_needs_no_worker_and_lasts_no_longer_than_the_setting(sales, fr
         wait_until(lambda: route_without_the_worker(sales, frozen, client, lambda: send(client, sql, 0)) != ASKED)
     send(client, back, 0)
     assert (send(client, TOTALS, 0).error, client.route()) == (None, "cache:c")
+
+
+async def test_a_cursor_keeps_its_session_off_the_fast_path_only_while_it_is_open():
+    relay, worker = Relay(Mock(), Mock(), Mock()), WorkerLink(Pulse())
+    session = Session(relay, worker, Shapes(worker, Traffic()), "user", cached_database=True)
+    relay.receive(frame(b"Z", b"T"))
+    session._portals.add(OpenPortal(b"c", b"", b"", is_held=False), "cache:c")
+    assert not session.is_quiet
+    relay.pipeline.became_ready(IDLE)
+    assert session.is_quiet
