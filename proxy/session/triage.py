@@ -31,7 +31,8 @@ READING_WORDS = frozenset((*SELECT_WORDS, *WRAPPING_WORDS))
 _LITERALS = re.compile(rb"'[^']*'|[0-9](?<!\w\w)[0-9.]*")
 _RESETS = re.compile(rb"\b(?:reset|discard)\b")
 _QUICK_SECONDS = 0.025  # Asking the worker adds under a fiftieth to a statement that takes longer.
-_LEAST_STREAK, _MOST_STREAK, _STREAK_ONCE_SERVED = 5, 160, 1_000
+_LEAST_STREAK, _MOST_STREAK, _MOST_STREAK_IF_SERVED = 5, 160, 1_000
+_DOUBT = 4  # Each answer from a cache makes a shape's lane this many times harder to earn.
 _SLOWDOWN = 4  # Times its usual time, a statement is slow.
 _MOST_EXCESS_SECONDS = 0.05
 _REVIEW_SECONDS = 60
@@ -97,9 +98,12 @@ class Shapes:
             self.lanes[key] = Lane(Reason.CHEAP_IN_POSTGRES, self.traffic, slow_seconds)
 
     def note_served(self, key: int) -> None:
-        """Note a statement that a cache answered. Its shape may be quick for some values, which the worker tells."""
+        """Note a statement that a cache answered.
+
+        Its shape may be quick for only some values, which the worker tells. But a lookup too is tried once on a cache.
+        """
         record = self._record(key)
-        record.streak, record.needed = 0, _STREAK_ONCE_SERVED
+        record.streak, record.needed = 0, min(_DOUBT * record.needed, _MOST_STREAK_IF_SERVED)
 
     def note_time(self, key: int, lane: Lane, seconds: float) -> None:
         """Close a shape's lane if it has turned slow: by much at once, or by a little for long."""

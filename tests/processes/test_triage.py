@@ -13,6 +13,7 @@ from proxy.relay.relay import Relay
 from proxy.session.session import Session
 from proxy.session.triage import Shapes
 from proxy.traffic import Traffic
+from rewriter.refusal import Reason
 from tests.support.database import Database
 from tests.support.sales import TOTALS, create_sales
 from tests.support.waiting import wait_until
@@ -121,3 +122,13 @@ async def test_a_cursor_keeps_its_session_off_the_fast_path_only_while_it_is_ope
     assert not session.is_quiet
     relay.pipeline.became_ready(IDLE)
     assert session.is_quiet
+
+
+@pytest.mark.parametrize(("answers", "has_lane"), [(1, True), (4, False)])
+async def test_one_trial_on_a_cache_does_not_cost_a_lookup_its_lane(answers, has_lane):
+    shapes = Shapes(WorkerLink(Pulse()), Traffic())
+    for _ in range(answers):
+        shapes.note_served(1)
+    for _ in range(50):
+        shapes.note_passed(1, Reason.CHEAP_IN_POSTGRES, 0.001, 0.001)
+    assert (1 in shapes.lanes) == has_lane
