@@ -130,7 +130,7 @@ class Supervisor:
             pause = 0 if time.monotonic() - child.started > _STEADY_SECONDS else post.pause
             post.due, post.pause = time.monotonic() + pause, _longer(pause)
             level, when = logging.WARNING if child.failure else logging.ERROR, f" in {pause:g} s" if pause else ""
-            log.log(level, "the %s %s: starting another%s", post.kind, child.ending, when)
+            log.log(level, "the %s %s. Starting another%s", post.kind, child.ending, when)
         elif child.is_ready and child.process.exitcode:
             log.error("the %s %s", post.kind, child.ending)
 
