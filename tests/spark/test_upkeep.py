@@ -14,6 +14,8 @@ db, sales = shared_fixtures.db, cubes.sales
 
 NONE, DIMENSIONS, ALL = "0", "25", "1000000"  # Which tables are small enough for the proxy to work on.
 
+IN_THE_PROXY = ("DuckDB", "the kernel")  # The latter once the roll-up is loaded.
+
 
 @pytest.fixture(scope="module", params=[NONE, ALL])
 def shared(server, tmp_path_factory, request):
@@ -101,7 +103,7 @@ def test_small_rollups_are_read_in_duckdb_and_kept_in_step(sales):
         cubes.merge(sales)
         for sql in cubes.ROLLED_UP:
             sales.check(sql)
-            assert dict(sales.proxied.must(f"EXPLAIN CACHE {sql}").text)["runs on"].startswith("DuckDB"), sql
+            assert dict(sales.proxied.must(f"EXPLAIN CACHE {sql}").text)["runs on"].startswith(IN_THE_PROXY), sql
     check_whole(sales, "cube")
 
 
@@ -120,7 +122,7 @@ def test_a_rollup_that_grows_large_is_left_to_spark(db):
     rows.follow(db, schema, "AS SELECT id, n, count(*) FROM t GROUP BY 1, 2")
     sql = "SELECT id, count(*) FROM t WHERE n % 2 = 0 AND id > '00000000-0000-0000-0000-000000000001' GROUP BY 1"
     for write, engine in (
-        ("DELETE FROM t WHERE k < 3", "DuckDB"),
+        ("DELETE FROM t WHERE k < 3", IN_THE_PROXY),
         ("INSERT INTO t SELECT -i, md5('x')::uuid, i FROM generate_series(1, 20) i", "Spark"),
         ("UPDATE t SET n = 2 WHERE k < 9", "Spark"),
     ):
