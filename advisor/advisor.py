@@ -7,9 +7,10 @@ is saved now and then, before each step and at the end.
 
 import asyncio
 import logging
+import math
 import threading
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from advisor.advice import Advice, Policy
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS, _MOST_QUIET_SECONDS = 0.25, 60
 _REST_PER_THOUGHT, _MOST_REST_SECONDS = 10, 10  # After a round that did nothing, rest this many times as long.
-_SAVE_SECONDS = 5  # At most this often, but for steps.
+_SAVE_SECONDS, _SAVE_COUNTS_SECONDS = 2, 60  # After a new shape or a change of the caches, and after mere repeats.
 _AFTER_A_CRASH_SECONDS = 2  # A step that the process did not survive first waits this long.
 _GRACE_SECONDS = 3600  # After a start, nothing counts as idle for so long, if --auto-idle is no shorter.
 _HALF_LIVES_WHEN_IDLE = 7
@@ -183,18 +184,18 @@ class Advisor:
         try:
             await self._run_rounds()
         finally:
-            self._write(self._memory())
+            self._saver(())()
 
     async def _run_rounds(self) -> None:
         workload, generation = self.workload, -1
-        due_at = rested_at = saved_at = 0.0
-        is_unsaved = False
+        due_at, rested_at, save_at = 0.0, 0.0, math.inf
         while True:
             started = time.monotonic()
             is_urgent = generation != self._store.generation or workload.new_shapes or workload.new_demands
             if is_urgent or started >= due_at or (workload.has_news and started >= rested_at):
                 due_at = started + min(_MOST_QUIET_SECONDS, self._policy.idle_seconds / 4)
-                generation, workload.has_news, is_unsaved = self._store.generation, False, True
+                save_at = min(save_at, started + (_SAVE_SECONDS if is_urgent else _SAVE_COUNTS_SECONDS))
+                generation, workload.has_news = self._store.generation, False
                 has_acted = await _guarded(self._round())
                 rest = min(_REST_PER_THOUGHT * (time.monotonic() - started), _MOST_REST_SECONDS)
                 rested_at = time.monotonic() + rest
@@ -203,26 +204,28 @@ class Advisor:
                     continue
                 if has_acted is None:  # It failed, as when PostgreSQL is down.
                     await asyncio.sleep(1)
-            if is_unsaved and started >= saved_at + _SAVE_SECONDS:
-                saved_at, is_unsaved = started, False
+            if started >= save_at:
+                save_at = math.inf
                 await _guarded(self._save())
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _save(self, under_way: Iterable[Advice] = ()) -> None:
-        await asyncio.to_thread(self._write, self._memory(under_way))
+        async with self._thinking:
+            await asyncio.to_thread(self._saver(under_way))
 
-    def _memory(self, under_way: Iterable[Advice] = ()) -> Memory:
+    def _saver(self, under_way: Iterable[Advice]) -> Callable[[], None]:
+        """Gather what has been learned, and return the slow part of saving it."""
         self._ledger.update(list(self._store.caches.values()))
-        return Memory(
-            shapes=[Shape.of(entry) for entry in self.workload.entries.values() if entry.usages or entry.demands],
-            idle=self._ledger.idle(),
-            setbacks=self._wide.setbacks,
-            waits=self._backoff.waits({each.statement: _AFTER_A_CRASH_SECONDS for each in under_way}),
-        )
+        entries = [entry for entry in self.workload.entries.values() if entry.usages or entry.guessed or entry.demanded]
+        idle, setbacks = self._ledger.idle(), dict(self._wide.setbacks)
+        waits = self._backoff.waits({each.statement: _AFTER_A_CRASH_SECONDS for each in under_way})
 
-    def _write(self, memory: Memory) -> None:
-        with self._saving:
-            memorise(self._store.directory, memory)
+        def save() -> None:
+            with self._saving:  # At the end, an earlier save may still be on its thread.
+                memory = Memory(shapes=list(map(Shape.of, entries)), idle=idle, setbacks=setbacks, waits=waits)
+                memorise(self._store.directory, memory)
+
+        return save
 
     async def _drop_if_excluded(self, cache: Cache) -> None:
         """Drop a cache that holds something excluded. This runs at the start, before it is loaded again."""

@@ -42,7 +42,8 @@ SELECT nspname::text FROM pg_namespace n JOIN (
     WHERE relname = ANY($1::text[]::name[]) AND relkind IN ('r', 'p', 'v', 'm') AND relpersistence <> 't'
     UNION ALL SELECT pronamespace, 0, 0 FROM pg_proc WHERE proname = ANY($2::text[]::name[])
     UNION ALL SELECT to_regnamespace('public'), 0, 0) AS named(schema, relations, rows) ON schema = n.oid
-WHERE nspname <> 'pg_catalog' GROUP BY nspname ORDER BY sum(relations) DESC, nspname = 'public' DESC, sum(rows) DESC
+WHERE nspname NOT IN ('pg_catalog', 'information_schema')
+GROUP BY nspname ORDER BY sum(relations) DESC, nspname = 'public' DESC, sum(rows) DESC
 """
 _ARE_READ = """
 SELECT EXISTS (SELECT FROM pg_locks JOIN pg_database d ON d.oid = database AND datname = current_database()

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 _QUIET_SECONDS = 1
 _LONGEST_STATEMENT_SECONDS = 30
-_LONGEST_BURST_SECONDS = 300
+_LONGEST_BURST_SECONDS, _MOST_NEWS = 300, 1_000  # Past either, news is how things are, and is not waited for.
 _MOST_REPEATS = 10
 
 
@@ -19,7 +19,8 @@ class Burst:
         self._news = self._repeats = 0
 
     def __bool__(self) -> bool:
-        return bool(self._news)
+        """Whether one is under way."""
+        return 0 < self._news <= _MOST_NEWS and time.monotonic() - self._began < _LONGEST_BURST_SECONDS
 
     def note_news(self) -> None:
         self._latest = time.monotonic()
@@ -31,12 +32,8 @@ class Burst:
 
     async def is_over(self, is_reading: Callable[[], Awaitable[bool]] | None) -> bool:
         """Whether the news has paused. A statement is seen only once it has ended, so `is_reading` tells of others."""
-        now, news = time.monotonic(), self._news
-        if news and now - self._began < _LONGEST_BURST_SECONDS:
-            if now - self._latest < _QUIET_SECONDS:
-                return False
-            may_go_on = self._repeats <= min(news, _MOST_REPEATS) and now - self._latest < _LONGEST_STATEMENT_SECONDS
-            if may_go_on and is_reading and await is_reading():
-                return False
-        self._news -= news
-        return not self._news
+        quiet, news = time.monotonic() - self._latest, self._news
+        may_go_on = self and self._repeats <= min(news, _MOST_REPEATS) and quiet < _LONGEST_STATEMENT_SECONDS
+        if quiet >= _QUIET_SECONDS and not (may_go_on and is_reading and await is_reading()):
+            self._news -= news
+        return not self

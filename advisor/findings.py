@@ -31,7 +31,7 @@ _CATALOG_SECONDS = 600
 
 def _needs(demands: Demands) -> set[object]:
     """What decides which roll-ups serve these demands, as opposed to how fast."""
-    return {(home, demand.keys, demand.measures) for home, demand in demands}
+    return {(home, demand.keys, demand.measures, demand.cuts) for home, demand in demands}
 
 
 class Findings:
@@ -83,7 +83,9 @@ class Findings:
         """Forget what is known of the tables, which may have changed, so that each statement is analysed again."""
         self._read_at = time.monotonic()
         for entry in self._workload.entries.values():
-            entry.is_analysed, entry.least_seconds = False, None if entry.sql else entry.least_seconds
+            entry.is_analysed = False
+            if entry.sql:
+                entry.least_seconds = entry.opaque = None
         self._workload.has_news = True
         self.catalog, self.statistics, self._keys = {}, {}, {}
 
@@ -164,7 +166,7 @@ class Findings:
         entry.usages = [(share, usage) for share, usage in shares if catalog[usage.fact].rows >= least]
         names = {scan.table.oid: scan.table.qualified_name for scan in bound.scans}
         if names != entry.names:
-            entry.names, entry.least_seconds, entry.guessed = names, None, frozenset()
+            entry.names, entry.least_seconds, entry.opaque, entry.guessed = names, None, None, frozenset()
         if entry.usages:
             entry.bound = bound
             entry.fix = self._fix(catalog[max(entry.usages, key=lambda each: each[0])[1].fact], catalog)

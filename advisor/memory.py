@@ -1,7 +1,7 @@
 """What the advisor has learned, in a file of its own, so that a restart costs no learning time.
 
 The file has counts and times, digests of shapes, and the names of tables, columns and caches. It has no statement
-and no literal: a demand with a number in a formula is left out, as is each expression that might be stored.
+and no literal: a demand with a number in a formula is left out, as is each expression that is or might be stored.
 Times are kept as ages, so the time that the proxy is down does not count.
 """
 
@@ -27,6 +27,13 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Column = tuple[int, str]  # Its role's number, and its name.
 
 
+def _column(ref: Ref) -> Column:
+    """Raises ValueError for a stored expression, whose name is its SQL."""
+    if "(" in ref.name:
+        raise ValueError(type(ref))
+    return ref.relation, ref.name
+
+
 class _Term(BaseModel):
     """A measure, or a part of one."""
 
@@ -39,7 +46,8 @@ class _Term(BaseModel):
     def of(cls, expr: Expr) -> "_Term":
         """Raises ValueError for anything but names, and so for any literal."""
         match expr:
-            case Ref(role, name):
+            case Ref():
+                role, name = _column(expr)
                 return cls(kind="column", name=name, role=role)
             case Aggregate(Call(name, args)):
                 return cls(kind="aggregate", name=name, args=list(map(cls.of, args)))
@@ -72,21 +80,27 @@ class _Demand(BaseModel):
     keys: list[tuple[Column, int]]
     measures: list[_Term]
     shares: list[tuple[Column, Amount]]
+    cuts: list[tuple[Column, int]] = []
 
     @classmethod
     def all_of(cls, demands: Demands) -> list[Self]:
         found = []
         for home, each in demands:
-            keys = [((column.relation, column.name), grain) for column, grain in each.keys]
-            shares = [((column.relation, column.name), share) for column, share in each.shares]
             with suppress(ValueError):
-                found.append(cls(home=home, keys=keys, measures=list(map(_Term.of, each.measures)), shares=shares))
+                keys, cuts = ([(_column(ref), grain) for ref, grain in pairs] for pairs in (each.keys, each.cuts))
+                shares = [(_column(ref), share) for ref, share in each.shares]
+                measures = list(map(_Term.of, each.measures))
+                found.append(cls(home=home, keys=keys, measures=measures, shares=shares, cuts=cuts))
         return found
 
     def demand(self) -> tuple[Home, Demand]:
-        keys = frozenset(Key(Ref(*column), grain if grain in GRAINS else EXACT) for column, grain in self.keys)
+        keys, cuts = (
+            frozenset(Key(Ref(*column), grain if grain in GRAINS else EXACT) for column, grain in pairs)
+            for pairs in (self.keys, self.cuts)
+        )
         measures = frozenset(expr for each in self.measures if isinstance(expr := each.expr(), Aggregate))
-        return self.home, Demand(keys, measures, frozenset((Ref(*column), share) for column, share in self.shares))
+        shares = frozenset((Ref(*column), share) for column, share in self.shares)
+        return self.home, Demand(keys, measures, shares, cuts)
 
 
 class _Usage(BaseModel):

@@ -17,6 +17,8 @@ from advisor.design.demands import demands_of, home_of
 from advisor.design.imagined import imagined, least_seconds
 from advisor.design.rollup_design import LEAST_CALLS
 from advisor.design.stand_ins import guessed_type
+from advisor.design.usage import Usage
+from advisor.design.wide_design import Designer
 from advisor.findings import Findings
 from advisor.workload import Entry, Workload
 from catalog.introspect import Connection
@@ -31,11 +33,28 @@ from rewriter.physical.calendar import Zone
 from rewriter.planner import AnswerWanted, Plan
 from rewriter.refusal import Refusal
 from store.caches.registry import Store
+from store.engine.standard_sql import Dialect
 from store.postgres.conninfo import as_pg_errors
 
 _MOST_SECONDS = 10  # At a time. The rest wait for the next round.
 _YIELD = 2  # While statements are coming, it rests this many times as long as it plans.
 _MOST_ZONES = 64
+
+
+def _imagine(
+    designers: Sequence[Designer], usages: Sequence[Usage], dialect: Dialect
+) -> tuple[list[WideTable], frozenset[Expr]]:
+    """A cache of each fact for these usages, and those of their expressions that the engine cannot simply compute."""
+    caches, opaque = [], set[Expr]()
+    for designer in (each for each in designers if each.may_cache):
+        used = [(1.0, usage) for usage in usages if usage.fact == designer.fact.oid]
+        caches.append(imagined(designer, designer.design(used, None), dialect))
+        lowering = whole_cache(caches[-1], SessionInputs(can_ask=True), dialect.CAPABILITIES).lowering
+        for expr in (expr for _, usage in used for expr in designer.unstored(usage, ())):
+            with suppress(ZoneWanted, TraitWanted):
+                if lowering.lower(expr) is None:
+                    opaque.add(expr)
+    return caches, frozenset(opaque)
 
 
 class Rehearsals:
@@ -44,31 +63,27 @@ class Rehearsals:
         self._usual_zone = ""
         self._zones: dict[ZoneWanted, Zone | None] = {}
 
-    async def on_imagined_caches(self, entry: Entry) -> None:
-        """Find how fast a statement could be with a cache made for it on each of its facts, and what those must store.
+    async def on_imagined_caches(self, entry: Entry, *, only_if_opaque: bool) -> None:
+        """Find what a cache for each of a statement's facts would have to store, and how fast it could then be.
 
         It keeps the benefit of any doubt.
         """
-        entry.least_seconds, dialect = 0, self._store.backend.dialect
-        designers = [self._findings.designer(fact) for fact in {usage.fact for _, usage in entry.usages}]
+        entry.opaque, entry.least_seconds = frozenset(), None if only_if_opaque else 0
+        usages, dialect = [usage for _, usage in entry.usages], self._store.backend.dialect
+        designers = list(map(self._findings.designer, self._findings.catalog.keys() & {each.fact for each in usages}))
+        caches, entry.opaque = await asyncio.to_thread(_imagine, designers, usages, dialect)
+        if not caches or (only_if_opaque and not entry.opaque):
+            return
+        entry.least_seconds = 0
         if (bound := entry.bound) is None:
             return
-        caches, opaque = [], set[Expr]()
-        for designer in (each for each in designers if each.may_cache):
-            used = [(1.0, usage) for _, usage in entry.usages if usage.fact == designer.fact.oid]
-            caches.append(await asyncio.to_thread(imagined, designer, designer.design(used, None), dialect))
-            lowering = whole_cache(caches[-1], SessionInputs(can_ask=True), dialect.CAPABILITIES).lowering
-            for expr in (expr for _, usage in used for expr in designer.unstored(usage, ())):
-                with suppress(ZoneWanted, TraitWanted):
-                    opaque |= set() if lowering.lower(expr) else {expr}
-        entry.opaque = frozenset(opaque)
         async with self._store.upstream.connection() as (connection, _):
             outcome = await self._plan(connection, bound, caches, stops_at_questions=True)
         if isinstance(outcome, Refusal):
             entry.least_seconds = math.inf
         elif outcome:
             entry.partial_rows = max((each.rows_out for each in outcome.reductions), default=0)
-            entry.least_seconds = 0 if opaque else least_seconds(outcome)
+            entry.least_seconds = 0 if entry.opaque else least_seconds(outcome)
 
     async def on_new_caches(self) -> None:
         """Guess the demands of the statements that recur, and have had no plan yet on the caches of their facts."""
@@ -79,7 +94,8 @@ class Rehearsals:
             demanded = {home for demands in entry.demanded for home, _ in demands}
             is_known = (entry.tables and tables.issuperset(entry.tables)) or (demanded and demanded <= homes)
             is_new = not entry.rehearsed_on.issuperset(each.table for each in caches)
-            if entry.bound and entry.calls >= LEAST_CALLS and is_new and not (is_known or entry.is_hopeless):
+            may_roll_up = entry.calls >= LEAST_CALLS and any(usage.keys is not None for _, usage in entry.usages)
+            if entry.bound and may_roll_up and is_new and not (is_known or entry.is_hopeless):
                 waiting.append((entry, entry.bound, caches))
         if not waiting:
             return

@@ -34,7 +34,7 @@ class RollupAdvice:
                 calls[demand] += entry.calls
         name, rollups = cache.definition.name, cache.definition.rollups
         existing = existing_rollups(version.wide)
-        keys = {key for demand in calls for key in demand.keys} | {key for each in existing for key in each}
+        keys = set[Key]().union(*(each for demand in calls for each in demand.key_choices), *existing)
         account.groups |= {frozenset(each): rows for each, rows in existing.items()}  # Better than any estimate.
 
         def choose(txn: BackendSession) -> list[tuple[Choice, str]]:

@@ -34,6 +34,7 @@ _FOR_ONE_CALL = 100  # Multiplies the price, as a single statement may well be t
 _FOR_THE_SAME_COLUMNS = 5  # Multiplies the price of a rebuild for another order or newer rows.
 _SETBACK, _MOST_SETBACKS = 4, 20
 _WORTHWHILE_HITS = 10
+_SMALL_BYTES = 16 << 20  # A smaller cache is hardly quicker to build.
 _MANY_PARTIAL_ROWS = 20_000
 _MOST_STORED_KEYS = 4  # Expressions that are stored only so that a roll-up can be keyed by them.
 
@@ -85,7 +86,7 @@ class WideAdvice:
                 found += filter(None, [proposal if is_sound else await self._proposal(designer, used)])
         if found and not await self._findings.is_current({table for each in found for table in each.tables}):
             return []
-        return sorted(found, key=lambda each: -each.advice.gain / max(each.advice.size, 1))
+        return sorted(found, key=lambda each: -each.advice.gain / max(each.advice.size, _SMALL_BYTES))
 
     def note_dropped(self, cache: Cache, *, for_idleness: bool) -> None:
         if cache.version and not (for_idleness and cache.hits >= _WORTHWHILE_HITS):
@@ -108,10 +109,10 @@ class WideAdvice:
             used = [each for each in used if not each[0].is_hopeless]
             if not (case := await asyncio.to_thread(self._case, designer, used, caches, own)):
                 return None
-            computing = (entry for entry, _, usage in used if entry.least_seconds is None and usage.expressions)
+            computing = (entry for entry, _, usage in used if entry.opaque is None and designer.unstored(usage, ()))
             if not (entry := case.unproven or next(computing, None)):
                 return await asyncio.to_thread(self._designed, designer, used, caches, own, case)
-            await self._rehearsals.on_imagined_caches(entry)
+            await self._rehearsals.on_imagined_caches(entry, only_if_opaque=not case.unproven)
 
     def _designed(
         self, designer: Designer, used: Used, caches: dict[Cache, WideTable], own: Cache | None, case: _Case
@@ -119,7 +120,10 @@ class WideAdvice:
         calls = [(entry.calls, usage) for entry, _, usage in used]
         needed = sorted({expr for each in used for expr in _unstored(designer, each, caches)}, key=expression_sql)
         by_weight = sorted(used, key=lambda each: -_weight(each[0]))
-        keys = (sorted(usage.grouped_by & entry.opaque, key=expression_sql) for entry, _, usage in by_weight)
+        keys = (
+            sorted(usage.grouped_by.intersection(entry.opaque or ()), key=expression_sql)
+            for entry, _, usage in by_weight
+        )
         has_failed = self.setbacks.get(designer.fact.qualified_name, 0) > 1 / 2  # Perhaps for such a key.
         most = 0 if has_failed else _MOST_STORED_KEYS
         expressions = [*needed, *list(dict.fromkeys(expr for each in keys for expr in each))[:most]]
@@ -211,7 +215,7 @@ def _unstored(designer: Designer, use: tuple[Entry, float, Usage], caches: dict[
     """The expressions whose storing might spare a statement most of its many partial rows."""
     entry, _, usage = use
     unstored = designer.unstored(usage, [each.schema for each in caches.values()])
-    unstored = unstored if entry.least_seconds is None else unstored & entry.opaque
+    unstored = unstored if entry.opaque is None else unstored & entry.opaque
     return unstored if entry.partial_rows > _MANY_PARTIAL_ROWS else set()
 
 

@@ -74,7 +74,7 @@ class Entry:
 
     # From its rehearsal on caches that were imagined for it.
     least_seconds: float | None = None  # That they would take.
-    opaque: frozenset[Expr] = frozenset()  # Its expressions that they would have to store.
+    opaque: frozenset[Expr] | None = None  # Its expressions that they would have to store.
 
     # From its plans.
     partial_rows: float = 0  # At most, by the last one.

@@ -1,10 +1,12 @@
 """What a roll-up must have to answer an engine query, whatever its constants.
 
 Every column that is filtered or grouped by is a key, so other values, other ranges and coarser groupings are served
-too. A timestamp is kept in buckets of UTC, as coarse as the query's zone and bounds allow.
+too. So is the column of a distinct count. A timestamp is kept in buckets of UTC, as coarse as the query's zone allows.
+A bound that cuts a bucket is served as well, with that bucket's facts from the wide table.
 """
 
 import math
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ from rewriter.logical.trees import refs, substitute, walk
 from rewriter.lowering.session_inputs import ZoneWanted
 from rewriter.matching.cache_schema import WideTable
 from rewriter.physical import calendar
-from rewriter.physical.calendar import DAY, HOUR, MINUTE
+from rewriter.physical.calendar import DAY, HOUR, MINUTE, SECOND, UNIX_EPOCH
 from rewriter.physical.clustering import shares_of
 from rewriter.physical.nodes import (
     SCALE,
@@ -32,12 +34,16 @@ from rewriter.physical.nodes import (
     operands,
     require,
 )
+from rewriter.physical.parameters import sampled
 from rewriter.planner import Plan
 from rewriter.select_planner import Reduction
 
 EXACT = 0
+MOMENTS = (Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 GRAINS = {DAY: "1 day", HOUR: "1 hour", 30 * MINUTE: "30 minutes", 15 * MINUTE: "15 minutes", MINUTE: "1 minute"}
 _OF_BOOLEANS = {Op.MIN: "bool_and", Op.MAX: "bool_or"}
+_LEAST_BUCKETS = 8  # In a range, so that the two at its ends are a small part of it.
+_LOWER = (Op.GREATER, Op.GREATER_OR_EQUAL)
 _FIRST_AFTER = {Op.GREATER_OR_EQUAL: 0, Op.LESS: 0, Op.GREATER: 1, Op.LESS_OR_EQUAL: 1}
 
 
@@ -54,14 +60,21 @@ class Demand:
     keys: frozenset[Key]
     measures: frozenset[Aggregate]
     shares: frozenset[tuple[Ref, float]]  # For each column, the share of rows that pass its filter.
+    cuts: frozenset[Key] = frozenset()  # For each key whose buckets its bounds cut, the grain that they would not cut.
+
+    @property
+    def key_choices(self) -> list[frozenset[Key]]:
+        """Its keys, then with finer buckets where its bounds cut those: such as they do not cut, and hours."""
+        uncut, hours = (key for key in self.cuts if key.grain != EXACT), (Key(each, HOUR) for each, _ in self.cuts)
+        return list(dict.fromkeys(finest([*self.keys, *finer]) for finer in ((), uncut, hours)))
 
     def on(self, cache: WideTable) -> "Demand | None":
         """The demand with the types that its columns have in this build of its cache. None if one is gone."""
         held = {column: column for column in cache.stored}
-        if not refs(*self.measures, *(key.column for key in self.keys)) <= held.keys():
+        if not refs(*self.measures, *(key.column for key in self.keys | self.cuts)) <= held.keys():
             return None
-        keys = frozenset(Key(held[column], grain) for column, grain in self.keys)
-        return Demand(keys, frozenset(substitute(each, held) for each in self.measures), self.shares)
+        keys, cuts = (frozenset(Key(held[column], grain) for column, grain in each) for each in (self.keys, self.cuts))
+        return Demand(keys, frozenset(substitute(each, held) for each in self.measures), self.shares, cuts)
 
 
 def home_of(cache: WideTable) -> Home:
@@ -77,7 +90,7 @@ def demands_of(plan: Plan, query: Query) -> Iterator[tuple[Home, Demand]]:
     """What a plan demands of each cache. An aggregate cache gets no demand: its roll-ups are its definition."""
     for reduction in plan.reductions:
         for cache in (each for each in plan.caches if not each.schema.grouping):
-            for part in reduction.query.queries():
+            for part in sampled(reduction.query).queries():
                 if part.table == cache.table and part.grouped and not part.joins:
                     with suppress(Inexact):
                         yield home_of(cache), _Reader(cache, reduction, query).demand(part)
@@ -92,6 +105,7 @@ class _Reader:
         }
         self._formulas = dict(self._read_formulas(reduction, query))
         self._keys: list[Key] = []
+        self._bounds: dict[Ref, list[tuple[Op, int]]] = {}  # Of timestamps, each with the first moment after it.
         self._flagged: set[int] = set()
         self._measures: set[Aggregate] = set()
 
@@ -100,12 +114,24 @@ class _Reader:
             self._key(scalar)
         for measure in (each for each in query.measures if each.physical != SCALE):  # A number brings its own scale.
             self._measure(measure)
+        aligned = [self._bounded(column, bounds) for column, bounds in self._bounds.items()]
         schema, keyed = self._cache.schema, {key.column.relation for key in self._keys}
         for role in self._flagged:  # A role's flag comes with any of its columns.
             if not any(role in schema.ancestry(each) for each in keyed):
                 self._keys.append(Key(schema.roles[role].link[0][1]))
         shares = ((self._columns.get(name), share) for name, share in shares_of(query.filter).items())
-        return Demand(finest(self._keys), frozenset(self._measures), frozenset((c, s) for c, s in shares if c))
+        grains = dict(keys := finest(self._keys))
+        cuts = frozenset(key for key in aligned if key.grain < grains[key.column])
+        return Demand(keys, frozenset(self._measures), frozenset((c, s) for c, s in shares if c), cuts)
+
+    def _bounded(self, column: Ref, bounds: list[tuple[Op, int]]) -> Key:
+        """Add the key that suits the length of a range, and return the coarsest that its bounds do not cut."""
+        aligned = _grain_within(math.gcd(*(moment for _, moment in bounds)))
+        starts, stops = ([moment for op, moment in bounds if (op in _LOWER) == is_lower] for is_lower in (True, False))
+        length = max(stops, default=UNIX_EPOCH + time.time() * SECOND) - min(starts, default=-math.inf)
+        fitting = (each for each in GRAINS if length < MINUTE or _LEAST_BUCKETS * each <= length)  # Or it is unknown.
+        self._keys.append(Key(column, max(aligned, next(fitting, MINUTE))))
+        return Key(column, aligned)
 
     def _key(self, scalar: Scalar) -> None:
         match scalar:
@@ -113,9 +139,14 @@ class _Reader:
                 self._keys.append(Key(self._columns[name]))
             case Stored():
                 self._flagged |= {role for role, flag in self._cache.flags.items() if flag == scalar}
+            case Operation(op, (Stored(name, physical), Value(int()) as bound)) if (
+                op in _FIRST_AFTER and name in self._columns and physical.years and physical.kind in MOMENTS
+            ):
+                self._bounds.setdefault(self._columns[name], []).append(
+                    (op, calendar.ordinal(bound) + _FIRST_AFTER[op])
+                )
             case _ if (bucketed := _bucketed(scalar)) and bucketed[0].name in self._columns:
-                grain = next((each for each in GRAINS if not bucketed[1] % each), EXACT)
-                self._keys.append(Key(self._columns[bucketed[0].name], grain))
+                self._keys.append(Key(self._columns[bucketed[0].name], _grain_within(bucketed[1])))
             case _:
                 for operand in operands(scalar):
                     self._key(operand)
@@ -177,13 +208,13 @@ def _is_cast(value: Scalar) -> bool:
     return isinstance(value, Operation) and value.op is Op.CAST
 
 
+def _grain_within(microseconds: int) -> int:
+    return next((each for each in GRAINS if not microseconds % each), EXACT)
+
+
 def _bucketed(scalar: Scalar) -> tuple[Stored, int] | None:
     """A timestamp column, and a length of bucket in which the scalar stands still."""
-    match scalar, calendar.grain_of(scalar):
-        case _, (Operation(_, (Stored() as column,)), grain):
+    match calendar.grain_of(scalar):
+        case Operation(_, (Stored() as column,)), grain:
             return column, grain
-        case Operation(op, (Stored(_, physical) as column, Value(int()) as bound)), _ if physical.years:
-            if physical.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and op in _FIRST_AFTER:
-                grain = math.gcd(DAY, calendar.ordinal(bound) + _FIRST_AFTER[op])
-                return column, DAY if grain % (15 * MINUTE) else grain  # The wide table has the day that it cuts.
     return None

@@ -45,7 +45,8 @@ def imagined(designer: Designer, design: WideDesign, dialect: Dialect) -> WideTa
         link = tuple((column(path[:-1], a), column(path, b)) for a, b in (sorted(path[-1].pairs) if path else ()))
         draft.add(role, designer.table(path), link, required=not path)
     draft.outputs = [("", column(*place)) for place in design.columns]
-    resolved = ResolvedDefinition(draft.schema(()), designer.catalog, (), (), frozenset())
+    cluster_by = [(design.roles[path], name) for path, name in design.cluster_by]
+    resolved = ResolvedDefinition(draft.schema(cluster_by), designer.catalog, (), (), frozenset())
 
     def mirror(table: Table, path: Path) -> Mirror:
         columns = tuple(resolved.columns(table))

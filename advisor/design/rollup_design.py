@@ -6,32 +6,30 @@ from dataclasses import dataclass, field, replace
 
 from advisor.design.demands import EXACT, GRAINS, Demand, Key, finest
 from advisor.design.spelling import expression
-from advisor.design.wide_design import BULKY, FEW_VALUES, LARGEST_ROLLUP
+from advisor.design.wide_design import BULKY, FEW_VALUES, largest_rollup
 from catalog.types import Kind
 from rewriter import cost
 from rewriter.logical.nodes import Aggregate, Call, Expr, Ref, String
 from rewriter.logical.trees import refs, substitute
 from rewriter.logical.types import likely_type
 from rewriter.matching.cache_schema import RollupSchema, WideTable
-from rewriter.physical.clustering import best_order, rows_in_memory, rows_scanned
+from rewriter.matching.rollup_edges import rows_at_edges
+from rewriter.physical.clustering import BLOCK_ROWS, best_order, rows_in_memory, rows_scanned
 
-MAX_ROLLUPS = 48
+MAX_ROLLUPS = 64
 RECURRING_CALLS, LEAST_CALLS = 2, 1.5  # A statement recurs if it has come twice, and lately.
 
-_VALUE_SECONDS = 1e-9  # The engine's time to read one column of one row.
-_PLANNING_SECONDS = cost.QUERY - cost.KERNEL_QUERY  # What DuckDB takes beyond the kernel, with no rows.
-_LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE = 0.0004, 0.4  # The least that a roll-up must save each call.
-_SHARING_SECONDS, _SHARING_FACTOR = 0.00015, 1.3  # A call may be slower by either, so that a roll-up can be shared.
+_LEAST_GAIN = 0.15  # The share of a call's time that a roll-up must save.
+_SHARING = 1.1  # A call may take this much longer, so that a roll-up can be shared. That must be less than such a gain.
+_MOST_FILTERS = 4  # That share a roll-up, as each may want it held in memory in another order.
 _NEIGHBOURS = 4
 _TABLE_BYTES = 1 << 18  # A block of the engine's file.
 _KEY_BYTES, _TEXT_BYTES, _MEASURE_BYTES = 1, 25, 5  # For each row, compressed.
 _MERGE_SECONDS, _MERGE_ROW_SECONDS = 0.01, 5e-9
 _MAINTENANCE_SHARE = 0.2  # The share of a core that maintaining all of a cache's roll-ups may take.
 _TENURE = 2  # An existing roll-up yields only to one that is this much better.
-_SLACK = 1.2
-_LARGEST_IN_MEMORY = (
-    0.8  # Like `LARGEST_ROLLUP`, for one of which the kernel reads so little that its size hardly counts.
-)
+_SLACK = 1.1
+_ENDS = ("start", "stop")
 _ORIGIN = "1000-01-01 00:00+00"
 
 
@@ -50,6 +48,10 @@ class RollupDesign:
         return all(grains.get(column, math.inf) <= grain for column, grain in demand.keys) and all(
             refs(each) <= exact and not _is_inexact_sum(each) for each in lacking
         )
+
+    def cut_by(self, demand: Demand) -> list[Key]:
+        """The keys whose buckets a demand's bounds cut, so that it reads the wide table too."""
+        return [key for column, grain in demand.cuts for key in self.keys if key.column == column and key.grain > grain]
 
     @property
     def size(self) -> int:
@@ -70,6 +72,7 @@ class Chooser:
     calls: Mapping[Demand, float]
     groups: Callable[[frozenset[Key]], float]  # How many the wide table has, roughly.
     merges_per_second: float
+    _keys: dict[Demand, frozenset[Key]] = field(default_factory=dict, init=False)
 
     def choose(self, room: float, is_refused: Callable[[RollupDesign], bool]) -> list[Choice]:
         """The roll-ups that the cache should have within `room` bytes, best first.
@@ -114,18 +117,16 @@ class Chooser:
         return RollupDesign(keys, measures, rows, self._long_keys(keys), schema.name)
 
     def _gains(self, demand: Demand, existing: Sequence[RollupDesign]) -> bool:
-        now = self._best_seconds(demand, existing)
-        least = max(_LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE * now)
-        if now <= least or not self._is_small(own := self._design([demand])):
+        most = (1 - _LEAST_GAIN) * self._best_seconds(demand, existing)
+        if most <= cost.KERNEL_QUERY:
             return False
-        return now - self._rollup_seconds(own, demand) >= least
+        return self._is_small(own := self._design([demand])) and self._seconds(own, demand) <= most
 
     def _is_small(self, design: RollupDesign) -> bool:
         """Whether a roll-up folds enough rows. One that exists has some slack, as its size was only estimated."""
-        served = (demand for demand in self.calls if design.serves(demand))
-        is_in_memory = any(rows_in_memory(design.rows, dict(demand.shares)) is not None for demand in served)
-        share = _LARGEST_IN_MEMORY if is_in_memory else LARGEST_ROLLUP
-        return design.rows <= share * self.cache.rows * (_SLACK if design.name else 1)
+        share = design.rows / max(self.cache.rows, 1) / (_SLACK if design.name else 1)
+        in_memory = (each for each in self.calls if design.serves(each) and self._rows_in_memory(design, each))
+        return share <= largest_rollup(()) or any(share <= largest_rollup(dict(x.shares).values()) for x in in_memory)
 
     def _shared(self, demands: Iterable[Demand]) -> list[RollupDesign]:
         """Roll-ups for these demands.
@@ -136,13 +137,15 @@ class Chooser:
         shared: dict[RollupDesign, list[Demand]] = {}
 
         def is_tolerable(design: RollupDesign, demand: Demand) -> bool:
-            least = self._seconds(alone[demand], demand)
-            return self._seconds(design, demand) <= max(least * _SHARING_FACTOR, least + _SHARING_SECONDS)
+            return self._seconds(design, demand) <= _SHARING * self._seconds(alone[demand], demand)
 
         for demand, own in sorted(alone.items(), key=lambda item: -item[1].rows):
             nearest = sorted(shared, key=lambda other: (len(demand.keys.difference(other.keys)), other.rows))
             for other in nearest[:_NEIGHBOURS]:
-                both = self._design(members := [*shared[other], demand])
+                members = [*shared[other], demand]
+                if other.rows > BLOCK_ROWS and len({frozenset(dict(each.shares)) for each in members}) > _MOST_FILTERS:
+                    continue
+                both = self._design(members)
                 is_compact = both.size <= other.size + own.size and self._is_small(both)
                 if is_compact and all(is_tolerable(both, each) for each in members):
                     del shared[other]
@@ -159,7 +162,18 @@ class Chooser:
         return replace(design, measures=measures - _implied(measures))
 
     def _design(self, demands: Sequence[Demand]) -> RollupDesign:
-        keys = finest(key for demand in demands for key in demand.keys)
+        return self._with_keys(finest(key for demand in demands for key in self._best_keys(demand)), demands)
+
+    def _best_keys(self, demand: Demand) -> frozenset[Key]:
+        """A demand's keys. Where bounds cut their buckets, finer ones may spare it the edges, or make those shorter."""
+        if demand.cuts and demand not in self._keys:
+            coarsest, *finer = (self._with_keys(keys, [demand]) for keys in demand.key_choices)
+            most = (1 - _LEAST_GAIN) * self._seconds(coarsest, demand)
+            better = (each for each in finer if self._is_small(each) and self._seconds(each, demand) <= most)
+            self._keys[demand] = frozenset(next(better, coarsest).keys)
+        return self._keys.get(demand, demand.keys)
+
+    def _with_keys(self, keys: frozenset[Key], demands: Sequence[Demand]) -> RollupDesign:
         rows, by_column = self.groups(keys), {key.column: key for key in keys}
         ranked = sorted(keys, key=lambda key: (self._values(key), key.column.relation, key.column.name))
         filters = [(self.calls[demand], dict(demand.shares)) for demand in demands]
@@ -176,24 +190,31 @@ class Chooser:
             calls * gain
             for demand, calls in self.calls.items()
             if design.serves(demand)
-            and (gain := self._best_seconds(demand, others) - self._rollup_seconds(design, demand)) > 0
+            and (gain := self._best_seconds(demand, others) - self._seconds(design, demand)) > 0
         ]
         return Choice(design, sum(gains), len(gains))
 
     def _best_seconds(self, demand: Demand, designs: Iterable[RollupDesign]) -> float:
-        wide = RollupDesign(tuple(map(Key, self.cache.schema.cluster_by)), frozenset(), self.cache.rows)
-        served = (self._rollup_seconds(each, demand) for each in designs if each.serves(demand))
-        return min([_PLANNING_SECONDS + self._seconds(wide, demand), *served])
-
-    def _rollup_seconds(self, design: RollupDesign, demand: Demand) -> float:
-        rows = rows_in_memory(design.rows, dict(demand.shares))
-        return _PLANNING_SECONDS + self._seconds(design, demand) if rows is None else cost.KERNEL_ROW * rows
+        on_wide = cost.QUERY + cost.ENGINE_ROW * rows_scanned(self.cache.rows, self._clustering, dict(demand.shares))
+        return min([on_wide, *(self._seconds(each, demand) for each in designs if each.serves(demand))])
 
     def _seconds(self, design: RollupDesign, demand: Demand) -> float:
-        """DuckDB's time for the rows."""
-        order = [(key.column, self._values(key)) for key in design.keys]
-        columns = 1 + len(demand.keys) + len(demand.measures)
-        return rows_scanned(design.rows, order, dict(demand.shares)) * columns * _VALUE_SECONDS
+        """A call's time on a roll-up, but for its partial rows, which are the same whatever it reads."""
+        if (rows := self._rows_in_memory(design, demand)) is not None:
+            return cost.KERNEL_QUERY + cost.KERNEL_ROW * rows
+        shares = dict(demand.shares)
+        rows = rows_scanned(design.rows, [(key.column, self._values(key)) for key in design.keys], shares)
+        if edges := [(key.column, 1 / self._values(key)) for key in design.cut_by(demand) for _ in _ENDS]:
+            rows += BLOCK_ROWS + rows_at_edges(self.cache.rows, self._clustering, shares, edges)
+        return cost.QUERY + cost.ENGINE_ROW * rows
+
+    def _rows_in_memory(self, design: RollupDesign, demand: Demand) -> float | None:
+        """The rows that the kernel would read, if it would answer."""
+        return None if design.cut_by(demand) else rows_in_memory(design.rows, dict(demand.shares))
+
+    @property
+    def _clustering(self) -> list[tuple[Ref, float]]:
+        return [(column, self._values(Key(column))) for column in self.cache.schema.cluster_by]
 
     def _values(self, key: Key) -> float:
         stored = self.cache.stored.get(key.column)

@@ -61,7 +61,7 @@ class Usage:
     fact: int
     columns: frozenset[Place]
     filters: tuple[tuple[Place, int], ...]  # Each with how many values pass, or BOUND.
-    keys: frozenset[Place] | None  # That a roll-up would need, roughly. None if the select does not aggregate.
+    keys: frozenset[Place] | None  # That a roll-up would need, roughly. None if the select does not group.
     expressions: frozenset[Expr] = frozenset()  # Those that a cache might store. The fact is their relation 0.
     grouped_by: frozenset[Expr] = frozenset()  # Those of them that are in its GROUP BY.
 
@@ -101,7 +101,8 @@ def _in_select(select: Select, used: set[Ref], session_inputs: SessionInputs) ->
     conditions += [each for group in groups for join in group.full_joins for each in join.on]
     equal = equivalence_classes(map(equated, conditions))
     whole = (each for each in aggregates(select) if each.distinct or each.call.name not in _ADDITIVE)
-    keyed = refs(*select.group_by, *whole, *(each for each in conditions if not equated(each)))
+    distinct = select.outputs if select.distinct == () and not is_aggregation(select) else ()
+    keyed = refs(*select.group_by, *distinct, *whole, *(each for each in conditions if not equated(each)))
     row_local = rebuild(select, _as_arguments)
     waiting = sorted((scan for group in groups for scan in group.scans), key=lambda scan: -scan.table.rows)
     while waiting:
@@ -121,7 +122,7 @@ def _in_select(select: Select, used: set[Ref], session_inputs: SessionInputs) ->
             fact.table.oid,
             frozenset((by_id[column.relation], column.name) for column in used if column.relation in by_id),
             tuple(((by_id[column.relation], column.name), values) for column, values in tests),
-            keys if is_aggregation(select) else None,
+            keys if is_aggregation(select) or distinct else None,
             frozenset(_calls(row_local, fact.id, session_inputs)),
             frozenset(call for key in select.group_by for call in _calls(key, fact.id, session_inputs)),
         )

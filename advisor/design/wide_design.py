@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from advisor.design.demands import MOMENTS
 from advisor.design.exclusions import Exclusions
 from advisor.design.spelling import expression, identifier, qualified, table_name, unused_name
 from advisor.design.usage import BOUND, Path, Place, Step, Usage, paths_of, places_of
@@ -17,7 +18,6 @@ from rewriter.logical.trees import refs
 from rewriter.matching.cache_schema import CacheSchema
 from rewriter.physical.clustering import BOUND_SHARE, best_order, rows_scanned
 
-LARGEST_ROLLUP = 0.5  # As a share of the fact's rows.
 FEW_VALUES, _SHORT = 5_000, 64  # Such text is held as codes.
 _SMALL_TABLE_ROWS = 500  # In such a table, even a name that is unique is something to group by.
 _MOST_UNSEEN_COLUMNS, _MOST_EXPRESSIONS = 100, 16
@@ -26,6 +26,7 @@ BULKY = (Kind.TEXT, Kind.CHAR, Kind.UUID, Kind.OPAQUE)
 _TEXT_COMPRESSION = 0.6
 _LEAST_FACT_ROWS = 5_000  # PostgreSQL reads fewer in the time that any cache takes to answer.
 _SOME_BUCKETS = 1_000  # Of a timestamp, in a roll-up.
+_LARGEST_ROLLUP, _AS_AN_INDEX, _NEXT_TO_NOTHING = 1 / 2, 2 / 3, 0.001
 _UNSEEN_RANGES = 0.2  # The weight in the clustering of ranges of time that are yet to come, beside all that was seen.
 _WITH_A_ROLLUP = 0.05  # The weight in the clustering of a statement that will read the wide table little.
 
@@ -136,10 +137,12 @@ class Designer:
         """Whether a usage's keys make few enough groups. The columns of one dimension are taken to be a hierarchy."""
         values: dict[object, float] = {}
         for path, name in (place for place in usage.keys or () if self._may_hold(*place)):
-            is_moment = self.table(path).column(name).type.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+            is_moment = self.table(path).column(name).type.kind in MOMENTS
             own = min(self.distinct((path, name)), _SOME_BUCKETS if is_moment else math.inf)
             values[path[:1] or name] = max(own, values.get(path[:1] or name, 1))
-        return usage.keys is not None and math.prod(values.values()) <= LARGEST_ROLLUP * self.fact.rows
+        cells = math.prod(values.values())
+        groups = -cells * math.expm1(-self.fact.rows / cells)  # Those that rows drawn at random would fill.
+        return usage.keys is not None and groups <= largest_rollup(self._shares(usage).values()) * self.fact.rows
 
     def _with_key_graph(self, seen: set[Path]) -> list[Path]:
         """The paths that were seen, and the shortest path to each further table that foreign keys reach."""
@@ -206,6 +209,14 @@ class Designer:
 
     def _column(self, path: Path, name: str) -> Column | None:
         return next((column for column in self.table(path).columns if column.name == name), None)
+
+
+def largest_rollup(shares: Iterable[float]) -> float:
+    """The most rows that a roll-up may have, as a share of the fact's, for filters that pass these shares of it.
+
+    One of which a query reads next to nothing is an index as well, and may be larger.
+    """
+    return _AS_AN_INDEX if math.prod(shares) <= _NEXT_TO_NOTHING else _LARGEST_ROLLUP
 
 
 def _expressions(schema: CacheSchema) -> list[Expr]:

@@ -16,7 +16,7 @@ one grouping. Near miss: a roll-up by `extract(hour FROM at)` has buckets that a
 Where a bound is a parameter, so are the ends of its bucket, which are computed from each statement's arguments.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from rewriter.matching.cache_schema import Rollup, WideTable
 from rewriter.physical import calendar
 from rewriter.physical.cardinality import distinct
-from rewriter.physical.clustering import BLOCK_ROWS, rows_scanned, shares_of
+from rewriter.physical.clustering import BLOCK_ROWS, Key, rows_scanned, shares_of
 from rewriter.physical.nodes import (
     BOOLEAN,
     COUNT,
@@ -74,8 +74,7 @@ def with_edges(query: EngineQuery, rollup: Rollup, wide: WideTable, over_rollup:
     require(rollup.is_beside_wide and work < most)
     cuts = dict(_cuts(query, rollup))
     require(0 < len(cuts) <= _MOST_CUTS)
-    tested = sum(rows_scanned(wide.rows, wide.order, {**shares, x.column.name: x.share}) for x in cuts.values())
-    at_edges = _TESTING * min(tested, wide.rows) + wide.rows * sum(cut.share for cut in cuts.values())
+    at_edges = rows_at_edges(wide.rows, wide.order, shares, [(cut.column.name, cut.share) for cut in cuts.values()])
     require(work + at_edges < most)
 
     # Above the union, each bound is a column, which is one more key of the roll-up.
@@ -99,6 +98,14 @@ def with_edges(query: EngineQuery, rollup: Rollup, wide: WideTable, over_rollup:
     both = Nested(_ALIAS, replace(whole, outputs=tuple(in_rollup.get(each, each) for each in read), appended=(edges,)))
     renamed: dict[Scalar, Scalar] = {each: replace(each, name=both.column_name(n)) for n, each in enumerate(read)}
     return WithEdges(replace(above.with_scalars(renamed.get), table=both), work + at_edges)
+
+
+def rows_at_edges(
+    rows: float, order: Sequence[tuple[Key, float]], shares: Mapping[Key, float], buckets: Sequence[tuple[Key, float]]
+) -> float:
+    """The work of reading some buckets from a wide table, as rows to scan. Each is a column and a share of the rows."""
+    tested = sum(rows_scanned(rows, order, {**shares, column: share}) for column, share in buckets)
+    return _TESTING * min(tested, rows) + min(tested, rows * sum(share for _, share in buckets))
 
 
 def _cuts(query: EngineQuery, rollup: Rollup) -> Iterator[tuple[Scalar, _Cut]]:

@@ -81,7 +81,11 @@ def test_it_remembers_without_literals_and_survives_the_loss_of_its_memory(rig):
         db.proxied.must(create)
         for sql in (BY_KIND.format(7654321), BY_DAY.format(7654321)) * 2:
             db.proxied.must(sql)
-        wait_until(lambda: memory.exists() and str(json.loads(memory.read_text())).count("'demanded': [{") == 2)
+
+        def counts():
+            return [each["count"] for each in json.loads(memory.read_text())["shapes"] if each["demanded"]]
+
+        wait_until(lambda: counts() == [2, 2], timeout=90)
         db.restart_proxy(kill=True)
         wait_until(lambda: states(db.proxied) == {"sale_wide": "ready"})
         assert all(part in str(db.advice()) for part in ("sum((sale.units * sale.price))", "date_bin"))
