@@ -2,32 +2,38 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
-from accelerator.interface import Cursor, Request
-from accelerator.plan_cache.analysis import Planned
-from accelerator.plan_cache.speculation import Speculation
-from accelerator.routing import RouteTimes, too_many_rows
+from accelerator.interface import Cursor, Mode, Request
+from accelerator.plan_cache.compiled import Planned
+from accelerator.routing import FORCED_PATIENCE_SECONDS, MAX_PARTIAL_ROWS, RouteTimes, too_many_rows
 from accelerator.session.facts import whole_numbers
 from accelerator.session.finish import Finish, queue_finish, queue_late_trial, without_nested_loops
 from accelerator.session.injected import InjectedSession
 from accelerator.session.probe import Probe
-from pgwire.batch import CLOSE_STATEMENT, OURS
+from catalog.tables import Table
+from pgwire.batch import OURS
 from pgwire.frontend import BINARY, PORTAL, TEXT, Bind, Parse, close, each_format
 from pgwire.values import array_literal
 from rewriter.ask_first.questions import CHANGED
+from rewriter.logical.open_literals import spliced
 from rewriter.lowering.aggregates import ROW_COUNT
 from rewriter.lowering.lookup_sql import LookupResult, answered, lookup_arrays, lookup_sql
-from rewriter.lowering.session_inputs import Records
-from rewriter.physical.nodes import EngineQuery
+from rewriter.lowering.session_inputs import Reading, Records
+from rewriter.matching.cache_schema import WideTable
+from rewriter.physical.nodes import EngineQuery, LookupQuery
+from rewriter.physical.parameters import Arguments, bound
 from rewriter.refusal import Reason, Refusal
 from rewriter.select_planner import Reduction
 from store.caches.freshness import ReadViews
 from store.caches.registry import Store
 from store.engine.database import Columns, EngineBusy, EngineError, EngineUnreachable, ResultTooLarge
-from store.overlay.read_view import Fetch, fetch
+from store.overlay.pending_rows import Unmerged
+from store.overlay.read_view import Fetch, Overtaken, fetch
 from store.postgres.snapshot import Snapshot
 from store.schema.redaction import Widened
 
@@ -38,66 +44,86 @@ _MOST_ANSWER_BYTES = 1 << 20
 Reduced = list[tuple[Fetch, Columns]]  # One for each of the plan's reductions.
 
 
-class Outliers(Exception):
-    """A view's rows have values outside the nominal physical types that it was planned on. Wider ones may do."""
+class Replan(Exception):
+    """The rows have values that the plan did not foresee. One for wider types, or another reading of texts, may do."""
 
-    def __init__(self, columns: Widened) -> None:
-        self.columns = columns
+    def __init__(self, widened: Widened = (), reading: Reading = Reading.NARROW) -> None:
+        self.widened, self.reading = widened, reading
+
+
+class Lagging(Exception):
+    """The views cannot be read as they are. Later ones may be, if `wait` gives True within so many seconds."""
+
+    def __init__(self, wait: Callable[[float], Awaitable[bool]]) -> None:
+        self.wait = wait
+
+
+class Attempted(NamedTuple):
+    execution: "Execution"
+    finish: Finish
+    fetches: list[Fetch]
 
 
 @dataclass(frozen=True, slots=True)
-class Execution:
+class Terms:
+    """On what, and for whom, the plans of a statement and of its questions are carried out."""
+
     store: Store
     injected: InjectedSession
     request: Request
     probe: Probe
-    planned: Planned
     views: ReadViews
     record: RouteTimes
-    max_rows: int
-    patience: float
-    started: float = field(default_factory=time.monotonic)
+    waits: bool  # It takes as long as it must, whatever PostgreSQL would.
+    _answers: dict[Hashable, Records | None] = field(default_factory=dict)
 
-    async def reduce(self, speculation: Speculation) -> Reduced:
-        """Run the plan's engine queries.
+    @property
+    def patience(self) -> float:
+        return FORCED_PATIENCE_SECONDS if self.waits else self.record.patience
 
-        Raises Unmerged or Overtaken if they may succeed on a later read view, and Outliers if with another plan.
-        """
+    async def begin(self, planned: Planned) -> "Execution":
+        """Start to carry out a plan, if that is worth it, and wait for its caches' pending rows."""
+        plan, max_rows, views = planned.plan, MAX_PARTIAL_ROWS, self.views
+        if self.probe.mode is not Mode.FORCE and plan.reductions:
+            versions = [view.version for view in views.by_table.values()]
+            latency = sum(self.store.backend.least_seconds(versions, each.tables_read) for each in plan.reductions)
+            max_rows = self.record.affordable_rows(plan, latency)
+        execution = Execution(self, planned, max_rows)
+        if any(view.pending and view.pending.backlog for view in views.by_table.values()):
+            async with self.injected.interruptible():
+                if not await self.store.freshness.pending_rows_ready(views, plan.caches, self.patience):
+                    raise behind()
+        return execution
+
+    async def ask(self, question: Planned) -> Records | None:
+        """Carry out a question's plan, once for all the plans that are tried."""
+        queries = (each.query for each in question.with_values().reductions)
+        if (key := (spliced(question.plan.finish, question.arguments), *queries)) not in self._answers:
+            self._answers[key] = await (await self.begin(question)).records()
+        return self._answers[key]
+
+
+class Execution:
+    def __init__(self, terms: Terms, planned: Planned, max_rows: int) -> None:
+        self.terms, self.planned, self.max_rows, self.started = terms, planned, max_rows, time.monotonic()
+        self.store, self.injected, self.request = terms.store, terms.injected, terms.request
+        self.probe, self.views = terms.probe, terms.views
+
+    async def reduce(self) -> Reduced:
+        """Run the plan's engine queries. Raises Lagging if later read views may do, and Replan if another plan may."""
         self._check_one_snapshot()
         self._check_cursor()
-        if not self.planned.plan.reductions:
-            return []
-        reduction = max(
-            self.planned.plan.reductions, key=lambda each: each.rows_out / min(each.max_rows, self.max_rows)
-        )
-        if self.planned.exceeds_rows >= self.max_rows:
-            raise too_many_rows(reduction, self.max_rows)
-        fetches, results, allowance = [], [], self.max_rows
-        redaction = self.planned.redaction
+        freshness, results, allowance = self.store.freshness, [], self.max_rows
         try:
             await self._check_for_outliers()
             for reduction in self.planned.plan.reductions:
-                query = await self._narrowed(reduction)
-                if redaction:
-                    await self._check_for_overflow(redaction.overflow_checks(query))
-                    query = redaction.conformed(query)
-                async with self.injected.interruptible():
-                    limit = int(min(allowance, reduction.max_rows))
-                    if reduction.rows_out > _SURELY_TOO_MANY * limit:
-                        await self._count_first(query, limit)
-                    fetching = await speculation.fetch(self.views.by_table.values(), query, limit)
-                fetches.append(fetching)
-                if reduction is self.planned.plan.reductions[-1] and self._parses_early:
-                    finish = Parse(OURS, self.finish_sql(fetches).encode(), self.probe.parameter_types)
-                    self.injected.next_batch.add(finish.encode())
-                    await self.injected.send()
-                async with self.injected.interruptible():
-                    columns = await self._in_order(await fetching.result())
-                allowance -= len(columns[0])
-                results.append((fetching, columns))
+                results.append(await self._reduced(reduction, int(min(allowance, reduction.max_rows))))
+                allowance -= len(results[-1][1][0])
+        except Unmerged:
+            raise Lagging(partial(freshness.settle, self.views, self.planned.plan.caches)) from None
+        except Overtaken as overtaken:
+            raise Lagging(partial(freshness.outlast, self.views, overtaken.wide)) from None
         except ResultTooLarge as error:
-            if not any(each.lookups for each in self.planned.plan.reductions):
-                self.planned.exceeds_rows = self.max_rows
             raise too_many_rows(reduction, self.max_rows) from error
         except EngineBusy as error:
             raise Refusal(Reason.ENGINE_BUSY, "Too many statements are waiting for the engine.") from error
@@ -106,38 +132,53 @@ class Execution:
                 Reason.ENGINE_UNREACHABLE, "The cluster is not answering.", "SHOW CACHES says why."
             ) from error
         except EngineError as error:  # Its text could quote a value that the client may not read.
+            if reading := self.planned.next_reading:
+                raise Replan(reading=reading) from None
             raise Refusal(Reason.ENGINE_ERROR, "The engine failed.", "The proxy's log says why.") from error
         return results
 
-    async def records(self, speculation: Speculation) -> Records | None:
+    async def _reduced(self, reduction: Reduction, limit: int) -> tuple[Fetch, Columns]:
+        query, arguments = await self._narrowed(reduction), self.planned.arguments
+        if redaction := self.planned.redaction:
+            await self._check_for_overflow(redaction.overflow_checks(query := bound(query, arguments)))
+            query, arguments = redaction.conformed(query), ()
+        async with self.injected.interruptible():
+            if reduction.rows_out > _SURELY_TOO_MANY * limit:
+                await self._count_first(query, arguments, limit)
+            fetching = await fetch(self.views.by_table.values(), query, limit, arguments)
+            return fetching, await self._in_order(await fetching.result())
+
+    async def records(self) -> Records | None:
         """Carry out the plan of a question. None if its answer is too large, or would need a guard in a cursor.
 
         There the guard runs at the first fetch, when a sample or a setting may differ, and its error cannot be hidden.
         """
         if self.planned.plan.joined_back and not self.request.runs_at_once:
             return None
-        reduced = await self.reduce(speculation)
-        batch, sql = self.injected.next_batch, self.finish_sql(fetching for fetching, _ in reduced).encode()
+        reduced = await self.reduce()
+        batch, sql = self.injected.next_batch, self.finish_sql(fetching for fetching, _ in reduced)
         values = self._with_arrays(column for _, each in reduced for column in each)
-        batch.add(CLOSE_STATEMENT)  # It may have been parsed early.
         with self._joining_safely(reduced):
             reply = batch.run(sql, self.probe.parameter_types, replace(values, result_formats=(BINARY,)))
         await self.injected.send()
         return Records.of(record or b"" for (record,) in reply.rows) if reply.size <= _MOST_ANSWER_BYTES else None
 
-    def finish_sql(self, fetches: Iterable[Fetch]) -> str:
+    def finish_sql(self, fetches: Iterable[Fetch]) -> bytes:
         plan = self.planned.plan
-        return plan.finish if any(each.extra for each in fetches) else plan.ungrouped_finish or plan.finish
+        sql = plan.finish if any(each.extra for each in fetches) else plan.ungrouped_finish or plan.finish
+        return spliced(sql, self.planned.arguments)
 
-    async def finish(self, reduced: Reduced) -> Finish:
+    def lookup_sql(self, lookup: LookupQuery) -> bytes:
+        return spliced(lookup_sql(lookup, len(self.probe.parameter_types)), self.planned.arguments)
+
+    async def finish(self, reduced: Reduced) -> Attempted:
         columns = [column for _, each in reduced for column in each]
-        sql = self.finish_sql(fetching for fetching, _ in reduced).encode()
+        sql = self.finish_sql(fetching for fetching, _ in reduced)
         small = sum(map(len, columns)) <= _CELLS_ON_THE_LOOP
         values = self._with_arrays(columns) if small else await asyncio.to_thread(self._with_arrays, columns)
         request, types = self.request, self.probe.parameter_types
         with self._joining_safely(reduced):
-            if not self._parses_early:
-                self.injected.next_batch.add(Parse(OURS, sql, types).encode())
+            self.injected.next_batch.add(Parse(OURS, sql, types).encode())
             finish = queue_finish(
                 self.injected.next_batch, request, sql, types, values, reads_postgres=self.planned.reads_postgres
             )
@@ -156,18 +197,21 @@ class Execution:
             if finish.result.overflowed or (trial and (trial.overflowed or trial.suspended)):
                 raise Refusal(Reason.TOO_MANY_ROWS, "The result is too large to hold.")
         except Refusal as refusal:
-            self.injected.next_batch.add(close(PORTAL, request.bind.portal))
-            if isinstance(request.wrapping, Cursor):
-                self.injected.next_batch.add(close(PORTAL, request.wrapping.name))
+            self._close_portals()
             if self.planned.plan.is_guarded and CHANGED in refusal.detail:
                 raise _overtaken_by_a_commit() from None
             raise
-        return finish
+        return Attempted(self, finish, [fetching for fetching, _ in reduced])
 
-    @property
-    def _parses_early(self) -> bool:
-        """Whether PostgreSQL parses the finish while the engine works. A finish with joins may need settings first."""
-        return bool(self.planned.plan.reductions) and not self.planned.plan.joins
+    def discard(self) -> None:
+        """Take back a finish whose rows will not do, so that another may follow."""
+        self._close_portals()
+        self.injected.resume()
+
+    def _close_portals(self) -> None:
+        self.injected.next_batch.add(close(PORTAL, self.request.bind.portal))
+        if isinstance(self.request.wrapping, Cursor):
+            self.injected.next_batch.add(close(PORTAL, self.request.wrapping.name))
 
     def _joining_safely(self, reduced: Reduced) -> AbstractContextManager[None]:
         """Keep nested loops out of a finish in which they could take quadratic time.
@@ -184,13 +228,13 @@ class Execution:
         if not (redaction := self.planned.redaction):
             return
         found: Widened = ()
-        for reduction in self.planned.plan.reductions:
+        for reduction in self.planned.with_values().reductions:
             for check in redaction.outlier_checks(reduction.query):
                 async with self.injected.interruptible():
                     counts = await (await fetch(self.views.by_table.values(), check.query, 1)).result()
                 found += check.to_widen(sum(int(cell or 0) for cell in column) for column in counts)
         if found:
-            raise Outliers(tuple(dict.fromkeys(found)))
+            raise Replan(tuple(dict.fromkeys(found)))
 
     async def _check_for_overflow(self, checks: Iterable[EngineQuery]) -> None:
         for check in checks:
@@ -206,11 +250,11 @@ class Execution:
         is_small = sum(map(len, columns)) <= _CELLS_ON_THE_LOOP
         return _sorted(columns) if is_small else await asyncio.to_thread(_sorted, columns)
 
-    async def _count_first(self, query: EngineQuery, limit: int) -> None:
+    async def _count_first(self, query: EngineQuery, arguments: Arguments, limit: int) -> None:
         """Count a plain scan's rows before fetching them, as fetching too many takes far longer."""
         if not (query.grouped or query.top or query.nested):
             counting = replace(query, outputs=(ROW_COUNT,), grouped=True)
-            (counts,) = await (await fetch(self.views.by_table.values(), counting, 1)).result()
+            (counts,) = await (await fetch(self.views.by_table.values(), counting, 1, arguments)).result()
             if sum(int(each or 0) for each in counts) > limit:
                 raise ResultTooLarge
 
@@ -233,7 +277,9 @@ class Execution:
         later = Snapshot(text, self.store.upstream.epoch)
         if self.planned.calls_readers:
             return later == self.views.snapshot
-        return await self.store.freshness.still_current(self.views, self.planned.plan.caches, later, self.patience)
+        return await self.store.freshness.still_current(
+            self.views, self.planned.plan.caches, later, self.terms.patience
+        )
 
     async def _narrowed(self, reduction: Reduction) -> EngineQuery:
         if not reduction.lookups:
@@ -242,11 +288,12 @@ class Execution:
         async with self.injected.interruptible():
             for lookup in reduction.lookups:
                 view = next(view for view in self.views.by_table.values() if view.is_read_by(lookup.domain))
-                domains.append(await self._in_order(await view.distinct_values(lookup.domain)))
+                values = await view.distinct_values(bound(lookup.domain, self.planned.arguments))
+                domains.append(await self._in_order(values))
         types = self.probe.parameter_types
         replies = [
             self.injected.next_batch.run(
-                lookup_sql(lookup, len(types)).encode(),
+                self.lookup_sql(lookup),
                 types,
                 self._with_arrays(lookup_arrays(lookup, values)),
             )
@@ -263,6 +310,14 @@ class Execution:
         own, arrays = self.request.bind, tuple(map(array_literal, columns))
         formats = each_format(own.formats, len(own.values)) + (TEXT,) * len(arrays)
         return Bind(formats=formats, values=own.values + arrays)
+
+
+def cached_tables(caches: Iterable[WideTable]) -> dict[int, Table]:
+    return {role.table.oid: role.table for cache in caches for role in cache.schema.roles}
+
+
+def behind() -> Refusal:
+    return Refusal(Reason.BEHIND, "The cache has not caught up with the latest commits.", "Try again shortly.")
 
 
 def _overtaken_by_a_commit() -> Refusal:

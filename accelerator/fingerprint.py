@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable
-from itertools import accumulate, count, islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import postgast
@@ -10,33 +10,25 @@ from postgast import pg_query_pb2 as pg
 
 from rewriter.binder.parse import is_slow_to_scan
 from rewriter.binder.tokens import COMMENTS, scan
-from rewriter.logical.nodes import Literal, Number, String
 
 _LITERALS = (pg.ICONST, pg.FCONST, pg.SCONST, pg.BCONST, pg.XCONST)
 _LISTS = re.compile(rb"\0\d+(?: ?, ?\0\d+)+")
 _MARKS = re.compile(rb"\0\d+")
-_PLAIN_STRING, _PLAIN_NUMBER = re.compile(rb"'(?:[^']|'')*'"), re.compile(rb"(?:0|[1-9]\d*)(?:\.\d+)?")
-
-# With more digits, an integer might be another kind of token.
-_PLAIN_LITERAL = re.compile(rb"('[^']*+(?:''[^']*+)*+'|(?<![\w$.])(?:\d++\.\d++|\d{1,9}+)(?![\w.]))")
-_QUOTE = ord("'")
+# A plain literal is in single quotes, or in digits with at most a point. No other may be opened.
+_PLAIN_LITERAL = re.compile(rb"('[^']*+(?:''[^']*+)*+'|(?<![\w$.])(?:\d++\.\d++|\d{1,18}+)(?![\w.]))")
+_STRING, _INTEGER, _BIGINT, _DECIMAL = range(4)  # Their kinds. A number's decides its type.
+_QUOTE, _POINT = b"'."
 _MOST_TEMPLATES = 512
 
 
 class Fingerprint(NamedTuple):
     template: bytes  # With only the kind of each literal.
     literals: tuple[bytes, ...]
-    slots: dict[int, int]  # For the place in the text of each literal, its number. They count from 1.
 
     @property
     def shape(self) -> str:
         """The template as people read it: a ? for each literal, and alike for lists of any length."""
         return _MARKS.sub(b"?", _LISTS.sub(b"?, ...", self.template)).decode()
-
-    def changes_from(self, other: "Fingerprint") -> dict[int, Literal | None]:
-        """List by slot the literals that differ from the other's. None for one that only the parser can read."""
-        pairs = enumerate(zip(self.literals, other.literals, strict=True), 1)
-        return {slot: _literal(own, slot) for slot, (own, theirs) in pairs if own != theirs}
 
 
 def tokens_of(sql: bytes) -> list[pg.ScanToken] | None:
@@ -55,15 +47,21 @@ def fingerprint(sql: bytes) -> Fingerprint | None:
     if (tokens := tokens_of(sql)) is None:
         return None
     template: list[bytes] = []
-    literals, slots, end = [], {}, 0
+    literals, end = [], 0
     for token in tokens:
         kind, start = token.token, token.start
         gap, text = b" " if start > end and template else b"", sql[start : (end := token.end)]
         if kind in _LITERALS:
             literals.append(text)
-            slots[start], text = len(literals), b"\0%d" % kind
+            text = b"\0%d" % (_kind(text) if _PLAIN_LITERAL.fullmatch(text) else kind)
         template += gap, text
-    return Fingerprint(b"".join(template), tuple(literals), slots)
+    return Fingerprint(b"".join(template), tuple(literals))
+
+
+def slots_of(sql: bytes) -> dict[int, int]:
+    """For where each plain literal starts in a text, its place among all the literals."""
+    literals = enumerate(token for token in tokens_of(sql) or () if token.token in _LITERALS)
+    return {token.start: slot for slot, token in literals if _PLAIN_LITERAL.fullmatch(sql[token.start : token.end])}
 
 
 class Fingerprinter:
@@ -78,13 +76,12 @@ class Fingerprinter:
     def fingerprint(self, sql: bytes) -> Fingerprint | None:
         pieces = _PLAIN_LITERAL.split(sql)
         literals = tuple(pieces[1::2])
-        slots = dict(zip(islice(accumulate(map(len, pieces)), 0, 2 * len(literals), 2), count(1)))
-        key = *pieces[::2], *((text[0] == _QUOTE) or -(b"." in text) for text in literals)
+        key = *pieces[::2], *map(_kind, literals)
         if (template := self._templates.get(key)) is not None:
             sql.decode()  # It raises unless the new literals are UTF-8.
-            return Fingerprint(template, literals, slots)
-        printed = fingerprint(sql)
-        if printed and (printed.literals, printed.slots) == (literals, slots):
+            return Fingerprint(template, literals)
+        printed, starts = fingerprint(sql), islice(accumulate(map(len, pieces)), 0, 2 * len(literals), 2)
+        if printed and printed.literals == literals and list(slots_of(sql)) == list(starts):
             if len(self._templates) >= _MOST_TEMPLATES:
                 self._templates.clear()
             self._templates[key] = printed.template
@@ -100,7 +97,7 @@ def without_literals(sql: bytes) -> str:
     return b" ".join(texts).decode()
 
 
-def _literal(text: bytes, slot: int) -> Literal | None:
-    if _PLAIN_STRING.fullmatch(text):
-        return String(text[1:-1].replace(b"''", b"'").decode(), slot)
-    return Number(text.decode(), slot) if _PLAIN_NUMBER.fullmatch(text) else None
+def _kind(plain: bytes) -> int:
+    if plain[0] == _QUOTE:
+        return _STRING
+    return _DECIMAL if _POINT in plain else _INTEGER if int(plain) < 1 << 31 else _BIGINT

@@ -187,6 +187,11 @@ class RouteHistory:
             (record,) = self._by_size.values()
         return record if record and record.estimate.seconds is not None else None
 
+    @property
+    def largest(self) -> RouteTimes:
+        """The times of its largest statements, for one that is forced and so needs no estimate."""
+        return self._by_size[max(self._by_size)] if self._by_size else RouteTimes()
+
     def estimated(self, constants: Hashable, seconds: float, relayed: float | None = None) -> RouteTimes:
         """Note an estimate. `relayed` is what the shape took in PostgreSQL before any cache had its tables."""
         if len(self._by_constants) >= _MOST_CONSTANTS:

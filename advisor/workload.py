@@ -6,6 +6,7 @@ Noting one is cheap. They are read later, in the background.
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from advisor.burst import Burst
 from advisor.design.demands import Demand, Home
@@ -39,12 +40,24 @@ _CURABLE = frozenset(
 Demands = frozenset[tuple[Home, Demand]]
 
 
+class Planned(Protocol):
+    """A statement's plan. Its values are put in only when it is to be read, as that takes time."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    @property
+    def query(self) -> Query: ...
+
+    def with_values(self) -> Plan: ...
+
+
 @dataclass(slots=True)
 class Sighting:
     """What the accelerator last learned of a shape."""
 
     schemas: tuple[str, ...] = ()
-    planned: tuple[Plan, Query] | None = None
+    planned: Planned | None = None
     reads_wide: bool = False  # Rather than only roll-ups.
 
 
@@ -117,11 +130,11 @@ class Workload:
         entry.slowest = max(entry.slowest, seconds)
         entry.seen_at, entry.is_served = time.monotonic(), reason is None
         if seen and seen.planned:
-            tables = tuple(cache.table for cache in seen.planned[0].caches)
+            tables = tuple(cache.table for cache in seen.planned.plan.caches)
             entry.tables, entry.plans = tables, entry.plans + 1 if tables == entry.tables else 0
             if not entry.plans % _READ_EVERY or (entry.plans < _PLANS_KEPT and seen.reads_wide):
-                entry.unread.append(seen.planned)
-            entry.partial_rows = max((each.rows_out for each in seen.planned[0].reductions), default=0)
+                entry.unread.append((seen.planned.with_values(), seen.planned.query))
+            entry.partial_rows = max((each.rows_out for each in seen.planned.plan.reductions), default=0)
             entry.reads_wide, seen.planned = seen.reads_wide, None
         self.has_news |= entry.count.bit_count() == 1 or bool(reason or entry.unread)
 

@@ -7,12 +7,13 @@
 Any stage may raise a `Refusal`, which sends the statement to PostgreSQL.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from rewriter import planner
 from rewriter.binder.context import Bound, Names
+from rewriter.binder.opening import Literals, opened
 from rewriter.binder.parse import Statement
 from rewriter.binder.select import bind
 from rewriter.logical.nodes import Select
@@ -36,12 +37,15 @@ class Analysis(NamedTuple):
 
 
 def analyze(
-    statement: Statement, names: Names, slots: Mapping[int, int] = {}, skip: Collection[object] = ()
+    statement: Statement, names: Names, literals: Literals | None = None, skip: Collection[object] = ()
 ) -> Analysis:
-    """Bind a statement, normalise it by all rules but those in `skip`, and list what to ask its session."""
-    bound = bind(statement, names, slots)
+    """Bind a statement, normalise it by all rules but those in `skip`, and list what to ask its session.
+
+    Given its `literals`, it opens those that other statements may have otherwise.
+    """
+    bound = bind(statement, names, literals.slots if literals else {})
     checks = tuple(privilege_checks(bound.query))  # First, as a column that is pruned still needs its privilege.
-    query = normalize(bound.query, bound.effects.user_routines, skip)
+    query = normalize(opened(bound.query, literals) if literals else bound.query, bound.effects.user_routines, skip)
     return Analysis(replace(bound, query=query), checks, session_requests(query))
 
 

@@ -48,13 +48,12 @@ _FIRST_FENCE_ID = 1_000_000
 @dataclass(frozen=True, slots=True)
 class Plan:
     reductions: tuple[Reduction, ...]
-    finish: str  # Takes the client's parameters, then each column of each reduction as an array.
+    finish: str  # To be `spliced`. Takes the client's parameters, then each column of each reduction as an array.
     ungrouped_finish: str | None  # A faster one, unless further partial rows are appended to the engine's.
     joined_back: tuple[Scan, ...]  # What the finish, or else one lookup, reads from PostgreSQL's own tables.
     caches: tuple[WideTable, ...]  # By name.
     is_sealed: bool  # Its engine queries tell of rows that the session may not read.
-    is_generic: bool  # A condition that an engine query applies is nowhere else in it, and it rests on no answer.
-    questions: tuple[str, ...]  # The statements whose answers it rests on.
+    answers: tuple[int, ...]  # That it rests on, by the numbers of their records.
     is_guarded: bool  # Its finish raises if one of those has changed.
     joins: FinishJoins | None  # If its finish has any.
 
@@ -118,7 +117,6 @@ def plan(
 class _Finish(NamedTuple):
     query: Query  # Without its guard.
     answers: tuple[Answer, ...] = ()  # That it rests on.
-    has_copies: bool = False  # Of outer rows, with their conditions.
 
 
 class _Search:
@@ -127,7 +125,7 @@ class _Search:
     def __init__(self, query: Query, planner: SelectPlanner, inputs: SessionInputs) -> None:
         self.planner, self._query, self._inputs = planner, query, inputs
         rewrite = planner.for_questions().rewrite_block
-        self._questions = Questions(rewrite, planner.partial_rows, planner.seconds, planner.ids, inputs.answers)
+        self._questions = Questions(rewrite, planner.partial_rows, planner.seconds, planner.ids, inputs)
         self._unaided: Query | None = None
         self._asking: tuple[SelectPlanner, WithConstants | None] | None = None
 
@@ -146,8 +144,8 @@ class _Search:
                 if planner.seconds(other) + sum(each.seconds for each in answers) < planner.seconds(best):
                     for reduction in planner.reductions_in(other).values():
                         answers += planner.answers_in(reduction.query)
-                    return _Finish(other, tuple(dict.fromkeys(answers)), asker.has_copies)
-        return _Finish(best, (), planner.has_copies)
+                    return _Finish(other, tuple(dict.fromkeys(answers)))
+        return _Finish(best)
 
     def _begin_asking(self) -> tuple[SelectPlanner, WithConstants | None]:
         asked = with_constants(self._query, self._questions, self._inputs)
@@ -175,8 +173,7 @@ class _Renderer:
             tuple(dict.fromkeys(scan for scans in self.live_reads(finish) for scan in scans)),
             tuple(sorted(used, key=lambda cache: cache.name)),
             self.is_sealed,
-            not (finish.has_copies or finish.answers),
-            tuple(self._sql(each.statement, ()) for each in finish.answers),
+            tuple(each.records.number for each in finish.answers),
             guard is not None,
             joins_of(finish.query),
         )

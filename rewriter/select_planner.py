@@ -71,6 +71,7 @@ from rewriter.physical.nodes import (
     require,
 )
 from rewriter.physical.operations import RAISING
+from rewriter.physical.parameters import sampled
 from rewriter.pushdown.causes import Cause, spelled
 from rewriter.pushdown.joins import Covered, JoinPushdown, is_repeatable
 from rewriter.pushdown.preaggregate import preaggregated
@@ -148,7 +149,6 @@ class SelectPlanner:
         self._best_parts: dict[tuple[Select, bool], Select] = {}  # No answer changes these.
         self.ids, self._attempts = count(_FIRST_ID), 0
         self._matches: list[Match] = []  # Made for the candidate at hand.
-        self.has_copies = False  # Of outer rows, with their conditions.
         self._questions: Questions | None = None  # If it may ask first.
         self._domains: dict[int, Input] = {}  # By partial.
         self._answers: dict[Listed, Answer] = {}  # That each table of constants was made of.
@@ -294,7 +294,6 @@ class SelectPlanner:
             return self._reads_facts(inner) or (bool(free_relations(inner)) and is_at_hand)
 
         def by_domain(inner: Select, outer: Outer) -> Unlinked | None:
-            self.has_copies = True
             return by_copy(inner, outer, self.ids)
 
         def cover(select: Select) -> tuple[Select, Covered]:
@@ -426,7 +425,7 @@ class SelectPlanner:
         max_rows = MAX_CORRELATED_ROWS if free_relations(select) or loops else math.inf
         ids = {id_: next(self.ids) for id_ in made.queries}  # Candidates share their first match.
         for id_, query in ((id_, preaggregated(each)) for id_, each in made.queries.items()):
-            run = rolled_up(query, self._caches)
+            run = rolled_up(sampled(query), self._caches) if self._rollups else query
             rows, (fixed, scan) = rows_out(run, self._sizes), cost.query_seconds(run, self._sizes, self._rollups.keys())
             own = tuple(match for match in self._matches if match.cache.table in query.tables)
             own = tuple(match for match in own if match.partial.id == id_) or own

@@ -109,7 +109,7 @@ def explore(db, seed, routes, plans):
             for number, query in enumerate(world.queries):
                 ways = ways_to_ask(query.params)
                 way = ways[number % len(ways)]  # One way each: the time is better spent on more queries.
-                taken[route := ask(direct, proxied, way, query)] += 1
+                taken[route := ask_twice(direct, proxied, way, query, world)] += 1
                 if route == "cache" and any(plans[name] < MIN_QUERIES_PER_PLAN for name in world_plans(world)):
                     plans.update(plans_of(proxied, query))
             for number, query in enumerate(world.constructs()):
@@ -120,12 +120,19 @@ def explore(db, seed, routes, plans):
                 plans[THROUGH_FUNCTIONS] += ask(direct, proxied, ways[number % len(ways)], query) == "cache"
             for number, query in enumerate(world.comparing):
                 ways = ways_to_ask(query.params)
-                is_cached = ask(direct, proxied, ways[number % len(ways)], query) == "cache"
+                is_cached = ask_twice(direct, proxied, ways[number % len(ways)], query, world) == "cache"
                 if is_cached and world.is_large and plans[ASKED_FIRST] < MIN_QUERIES_PER_PLAN:
                     plans.update(plans_of(proxied, query))
     except (AssertionError, OSError) as failure:
         failure.add_note(f"\nto repeat: PGWIDE_TEST_SEED={seed} PGWIDE_TEST_WORLDS=1\n\n{world.script()}")
         raise
+
+
+def ask_twice(direct, proxied, way, query, world):
+    """Ask a cached query again at once with other constants, which takes its compiled plan and the guard."""
+    if (route := ask(direct, proxied, way, query)) == "cache" and query in world.revised:
+        ask(direct, proxied, way, world.revised[query])
+    return route
 
 
 def ask(direct, proxied, way, query):

@@ -27,15 +27,10 @@ class Memo(Generic[Result]):
         self._entries: OrderedDict[Hashable, Result | Refusal] = OrderedDict()
         self._lock = threading.Lock()
 
-    def has_result(self, key: Hashable) -> bool:
-        return not isinstance(self._entries.get(key), Refusal | None)
-
-    async def get(
-        self, key: Hashable, compute: Callable[[], Result], shortcut: Callable[[], Result | None] = lambda: None
-    ) -> Result:
-        """Recall a result, or compute it in a thread. `shortcut` is tried first, as it is faster than waking one."""
-        if (known := self.peek(key, shortcut)) is not None:
-            return known
+    async def get(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """Recall a result, or compute it in a thread."""
+        if (known := self._known(key)) is not None:
+            return _result(known)
         if self._threads is None:
             return await asyncio.to_thread(self.now, key, compute)
         if key not in self._under_way:
@@ -43,21 +38,19 @@ class Memo(Generic[Result]):
             task.add_done_callback(lambda _: self._forget(key))
         return _result(await asyncio.shield(self._under_way[key]))
 
-    def peek(self, key: Hashable, shortcut: Callable[[], Result | None]) -> Result | None:
-        """Recall a result, or else try `shortcut` on the caller's thread. None if that gives none either."""
-        if (outcome := self._known(key)) is None and (outcome := _outcome(shortcut)) is not None:
-            self.remember(key, outcome)
-        return None if outcome is None else _result(outcome)
-
     def now(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """Recall a result, or compute it on the caller's thread."""
-        if (outcome := self._known(key)) is None:
-            self.remember(key, outcome := _outcome(compute))
-        return _result(outcome)
+        if (known := self._known(key)) is None:
+            self._remember(key, known := outcome(compute))
+        return _result(known)
 
-    def remember(self, key: Hashable, outcome: Result | Refusal) -> None:
+    def discard(self, key: Hashable) -> None:
         with self._lock:
-            self._entries[key] = outcome
+            self._entries.pop(key, None)
+
+    def _remember(self, key: Hashable, known: Result | Refusal) -> None:
+        with self._lock:
+            self._entries[key] = known
             if len(self._entries) > _ENTRIES:
                 self._entries.popitem(last=False)
 
@@ -65,11 +58,11 @@ class Memo(Generic[Result]):
         self, threads: PlanningThreads, key: Hashable, compute: Callable[[], Result]
     ) -> Result | Refusal:
         try:
-            outcome = await threads.run(partial(_outcome, compute))
+            known = await threads.run(partial(outcome, compute))
         except TimeoutError:
-            outcome = unsupported("A statement that takes this long to plan")
-        self.remember(key, outcome)
-        return outcome
+            known = unsupported("A statement that takes this long to plan")
+        self._remember(key, known)
+        return known
 
     def _forget(self, key: Hashable) -> None:
         if not (task := self._under_way.pop(key)).cancelled():
@@ -77,12 +70,13 @@ class Memo(Generic[Result]):
 
     def _known(self, key: Hashable) -> Result | Refusal | None:
         with self._lock:
-            if (outcome := self._entries.get(key)) is not None:
+            if (known := self._entries.get(key)) is not None:
                 self._entries.move_to_end(key)
-            return outcome
+            return known
 
 
-def _outcome(compute: Callable[[], Result]) -> Result | Refusal:
+def outcome(compute: Callable[[], Result]) -> Result | Refusal:
+    """A stage's result, or its refusal in a form that may be kept."""
     try:
         return compute()
     except Refusal as refusal:
@@ -91,7 +85,7 @@ def _outcome(compute: Callable[[], Result]) -> Result | Refusal:
         return unsupported("Nesting this deep")
 
 
-def _result(outcome: Result | Refusal) -> Result:
-    if isinstance(outcome, Refusal):
-        raise outcome.again()
-    return outcome
+def _result(known: Result | Refusal) -> Result:
+    if isinstance(known, Refusal):
+        raise known.again()
+    return known

@@ -2,24 +2,31 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from accelerator.plan_cache.memo import Memo
 from accelerator.session.bodies import check_bodies, read_bodies
-from accelerator.session.facts import read_views
+from accelerator.session.facts import read_shadowed_types, read_views
+from accelerator.session.guard import Named, Watched
 from accelerator.session.injected import InjectedSession
 from accelerator.session.probe import Probe
+from catalog.privileges import Clearance
 from catalog.routines import VOLATILE, Overload, Routines
 from catalog.tables import Table
 from catalog.views import Reached
 from pgwire.errors import PgError
+from rewriter.binder.context import Names
+from rewriter.binder.expressions import KNOWN_TYPES
 from rewriter.binder.parse import Statement, parse
 from rewriter.binder.routines.bodies import ParsedBody, parse_body
+from rewriter.binder.routines.checks import Effects
+from rewriter.binder.routines.overloads import Overloads
 from rewriter.binder.views import by_name
 from rewriter.refusal import Reason, Refusal
 from store.caches.freshness import ReadViews
 from store.caches.registry import Store
+from store.schema.redaction import rows_of
 
 
 @dataclass(slots=True)
@@ -53,9 +60,52 @@ class Resolution:
         return self.statement.with_views(parts) if parts else self.statement
 
     @property
-    def meaning(self) -> Hashable:
+    def key(self) -> Hashable:
         bodies = ((x.body, x.fields) if isinstance(x, ParsedBody) else x.detail for x in self.bodies.values())
         return tuple(self.relations.items()), self.reached, self.routines, self.deferred, *bodies
+
+
+@dataclass(frozen=True, slots=True)
+class Meaning:
+    """What all of a statement's names mean to one session. The same `key` gives the same logical tree."""
+
+    key: Hashable
+    found: Resolution
+    tables: dict[str, Table]
+    shadowed_types: frozenset[str]
+    held: set[int]  # The tables in the caches' own catalogs.
+    is_restricted: bool
+
+    @property
+    def statement(self) -> Statement:
+        return self.found.statement
+
+    def names(self, probe: Probe) -> Names:
+        found = self.found
+        overloads = Overloads(found.routines, probe.schemas, probe.parameter_types)
+        return Names(
+            self.tables,
+            frozenset(each.name for each in overloads.reachable(found.everything.schemas) if each.is_aggregate),
+            found.views,
+            any(each.is_hidden for each in found.reached),
+            self.shadowed_types,
+            found.routines.casts,
+            overloads=overloads,
+            checks_calls=True,
+            bodies=found.bodies,
+            unread_bodies=found.deferred,
+        )
+
+    def named(self, probe: Probe, effects: Effects) -> Named:
+        found, tables = self.found, self.tables.values()
+        views = frozenset(each.oid for each in found.reached if each.definition)
+        others = frozenset(oid for each in tables if each.oid not in self.held for oid in (each.oid, *each.members))
+        overloads = (each for each in found.routines.overloads if each.user_defined)
+        functions = frozenset(x.oid for x in overloads if x.name in effects.user_routines or x.oid in found.bodies)
+        is_builtin = KNOWN_TYPES if probe.schemas[:1] == ("pg_catalog",) else ()
+        types = frozenset(name for name in found.everything.cast_types if name not in is_builtin)
+        has_partitions = any(len(each.members) > 1 for each in tables)
+        return Named(found.oids, Watched(views, others, functions, types), has_partitions)
 
 
 @contextmanager
@@ -73,7 +123,33 @@ class Resolver:
         self._views: Memo[Statement] = Memo()
         self._bodies: Memo[ParsedBody] = Memo()
 
-    async def resolve(
+    async def meaning(
+        self,
+        injected: InjectedSession,
+        probe: Probe,
+        statement: Statement,
+        views: ReadViews,
+        clearance: Clearance,
+        known: KnownRoutines,
+    ) -> Meaning:
+        found = await self._resolve(injected, probe, statement, views, known)
+        oids = found.oids | {name: each.oid for name, each in found.relations.items()}
+        shadowed = await read_shadowed_types(injected, probe, found.everything.cast_types)
+        held = {oid for wide in views.by_table for oid in wide.catalog}
+        async with injected.interruptible():
+            with reading_the_catalog():
+                by_oid = await self._store.tables([oid for name, oid in oids.items() if name not in found.views], views)
+        if probe.is_repeatable:  # Nothing shows whether their constraints are as old as its snapshot.
+            by_oid |= {oid: by_oid[oid].without_constraints() for oid in by_oid.keys() - held}
+        tables = {name: by_oid[oid] for name, oid in oids.items() if oid in by_oid}
+        if clearance.restricted:
+            tables = {name: replace(table, rows=rows_of(table, clearance)) for name, table in tables.items()}
+        # The search path chooses among overloads, and may put a user's type before a built-in one.
+        path = probe.schemas if found.routines.types else probe.schemas[:1] == ("pg_catalog",)
+        key = tuple(tables.items()), found.key, shadowed, clearance, path
+        return Meaning(key, found, tables, shadowed, held, bool(clearance.restricted))
+
+    async def _resolve(
         self, injected: InjectedSession, probe: Probe, statement: Statement, views: ReadViews, known: KnownRoutines
     ) -> Resolution:
         found, uncached = Resolution(statement, dict(probe.oids)), set[int]()

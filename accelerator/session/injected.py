@@ -35,11 +35,30 @@ class InjectedSession:
         self._deadline: float | None = None  # By statement_timeout.
         self._budget_ends: float | None = None  # Then the attempt gives way to the original.
         self.next_batch = Batch()  # Holds what must be undone before anything else runs.
-        self._savepoint = client.in_transaction
-        self._used = self._failed = False
+        self._is_in_transaction = client.in_transaction
+        self._savepoint = self._used = self.has_failed = False
         self.next_batch.tidy()  # A cancel can strike between our Parse and its Close.
-        if self._savepoint:
+        self.resume()
+
+    def resume(self) -> None:
+        """Have a savepoint around what follows, even if the last batch was meant to be the last."""
+        if self._is_in_transaction and not self._savepoint:
             self.next_batch.run(b"SAVEPOINT " + OURS)
+            self._savepoint = True
+
+    def start_over(self) -> None:
+        """Make ready to begin again, with no round trip of its own. What is queued and was never begun is dropped."""
+        self._deadline = self._budget_ends = None
+        if self.has_failed or not self._used:
+            self.next_batch, self._savepoint = Batch(), self._savepoint and self._used
+        if self.has_failed:
+            self.next_batch.add(SYNC)
+        self.next_batch.tidy()
+        if self.has_failed and self._savepoint:
+            self.next_batch.run(b"ROLLBACK TO " + OURS)
+            self.next_batch.add(SYNC)  # Or the last status that the server reported would be that of an abort.
+        self.has_failed = False
+        self.resume()
 
     async def send(self, *, last: bool = False) -> None:
         """Send `next_batch`. Raises Refusal if the original should be sent instead, and PgError if not."""
@@ -50,7 +69,7 @@ class InjectedSession:
         self._used = True
         await self.client.exchange(batch)
         if error := batch.error:
-            self._failed = True
+            self.has_failed = True
             if error.sqlstate in _FINAL:
                 raise error
             raise Refusal(Reason.ERROR, f"PostgreSQL raised an error: {error.message}.") from error
@@ -66,7 +85,7 @@ class InjectedSession:
     async def abandon(self) -> None:
         """Make way for the original, unless it has been cancelled or is out of time."""
         batch = self.next_batch
-        if self._failed:
+        if self.has_failed:
             batch = Batch()
             batch.add(SYNC)
         batch.tidy()

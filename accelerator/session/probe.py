@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerator.interface import Mode, Request, read_mode, read_staleness
 from accelerator.session.injected import InjectedSession
@@ -35,7 +35,7 @@ _CHEAP_PLANNING = {
     "enable_memoize": "off",
     "work_mem": "64kB",  # Bind allocates each hash table at the size that the plan expects.
 }
-_SETTINGS = (
+SESSION_SETTINGS = (
     "pgwide.mode",
     "pgwide.max_staleness",
     "transaction_isolation",
@@ -46,9 +46,11 @@ _SETTINGS = (
     "DateStyle",
     "extra_float_digits",
     "enable_nestloop",
+    "client_min_messages",
     *_REQUIRED,
-    *_CHEAP_PLANNING,
+    "jit",
 )
+_SETTINGS = (*SESSION_SETTINGS, *_CHEAP_PLANNING)
 _SETTINGS_SQL = (
     "SELECT "
     + ", ".join(f"pg_catalog.current_setting('{name}', true)" for name in _SETTINGS)
@@ -59,20 +61,42 @@ _RESTORE_SQL = (
 ).encode()
 
 
+class SessionState(NamedTuple):
+    """All of a session that a plan may rest on."""
+
+    role: str
+    schemas: tuple[str, ...]
+    settings: tuple[str | None, ...]  # The `SESSION_SETTINGS`.
+
+
 @dataclass(frozen=True, slots=True)
 class Probe:
+    state: SessionState
     mode: Mode
     max_staleness: float
     snapshot: str
-    role: str
-    schemas: tuple[str, ...]
     oids: dict[str, int]  # By the name in the statement. A CTE's name may be missing.
     may_read: Mapping[int, bool]  # For each of the caches' tables that was asked about: whether it may read all of it.
     description: Reply  # The original's RowDescription.
+    own_description: Reply  # That of its text as a statement, with its parameters.
     parameter_types: tuple[int, ...]
     settings: dict[str, str]
     postgres_plan: dict[str, Any]  # Empty unless asked for.
     has_labels: bool  # The database has security labels, on whatever.
+
+    @property
+    def role(self) -> str:
+        return self.state.role
+
+    @property
+    def schemas(self) -> tuple[str, ...]:
+        return self.state.schemas
+
+    @property
+    def may_be_guarded(self) -> bool:
+        """Whether a guard could tell all that this probe does. Under an older snapshot it would read an old catalog."""
+        has_complaint = read_staleness(self.settings["pgwide.max_staleness"])[1]
+        return not (self.is_repeatable or self.has_labels or has_complaint)
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -167,22 +191,23 @@ async def probe(
     _check_settings(settings, lc_monetary)
     if any(wrote):
         raise Refusal(Reason.TRANSACTION_WROTE, "The transaction has written, and must see its own changes.")
-    described = slice(1 if request.wrapping else None)  # A DECLARE or a COPY has parameters, but no columns.
-    if any(replaced) or (
-        prepared and (prepared.pieces[described] != own.pieces[described] or statement.names_a_moment)
-    ):
+    if any(replaced) or (prepared and (statement.names_a_moment or not same_statement(request, prepared, own))):
         raise Refusal(Reason.PREPARED_STATEMENT, "The prepared statement no longer means what its text says.")
     for name, secured in zip(statement.relations, relations[1::2], strict=True):
         if any(secured):
             raise Refusal(Reason.ROW_SECURITY, f"Row security applies to {name}.")
     await labels.conclude(injected, statement.relations, labelled, has_labels=any(has_labels))
     readable_oids = {int.from_bytes(oid or b"") for oid in decode_array(readable)[1]}
+    state = SessionState(
+        injected.role,
+        tuple(name.decode(errors="replace") for name in filter(None, decode_array(schemas)[1])),
+        tuple(None if value is None else value.decode(errors="replace") for value in values[: len(SESSION_SETTINGS)]),
+    )
     return Probe(
+        state,
         mode,
         max_staleness,
         snapshot.decode(),
-        injected.role,
-        tuple(name.decode(errors="replace") for name in filter(None, decode_array(schemas)[1])),
         {
             name: decode_integer(b"\0" + oid)
             for name, oid in zip(statement.relations, relations[::2], strict=True)
@@ -190,11 +215,18 @@ async def probe(
         },
         {oid: oid in readable_oids for oid in cached},
         description,
+        own,
         own.parameter_types,
         settings,
         json.loads(explained.rows[0][0] or b"")[0]["Plan"] if explained else {},
         any(has_labels),
     )
+
+
+def same_statement(request: Request, prepared: Reply, own: Reply) -> bool:
+    """Whether the client's prepared statement is described as its text is."""
+    described = slice(1 if request.wrapping else None)  # A DECLARE or a COPY has parameters, but no columns.
+    return prepared.pieces[described] == own.pieces[described]
 
 
 @lru_cache

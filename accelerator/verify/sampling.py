@@ -17,7 +17,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from enum import StrEnum, auto
 
-from accelerator.execution import Execution
+from accelerator.execution import Attempted, Execution
 from accelerator.interface import ClientConnection, Request
 from accelerator.session.finish import Finish
 from accelerator.session.injected import InjectedSession, deadline
@@ -27,12 +27,10 @@ from pgwire.errors import PgError, SqlState
 from pgwire.frontend import PORTAL, SYNC, Bind, Execute, Parse, close
 from rewriter.refusal import Reason, Refusal
 from store.caches.registry import Store
-from store.overlay.read_view import Fetch
 from store.postgres.snapshot import SNAPSHOT_SQL, Snapshot
 
 log = logging.getLogger(__name__)
 
-Attempted = tuple[Execution, Finish, list[Fetch]]
 Attempt = Callable[[InjectedSession, Request], Awaitable[Attempted]]  # Undoes its statements if it fails.
 
 _ORIGINAL, _OWN_ANSWER = OURS + b"_original", OURS + b"_answer"  # Portals.
@@ -94,15 +92,14 @@ class Sampler:
         except Refusal as refusal:
             return Verdict.LEFT_TO_THE_PLAN if refusal.reason is Reason.UNSAFE_FUNCTION else Verdict.NOT_CACHED
         snapshot, transaction_timeout = before.rows[0]
-        analysed, session_inputs = execution.planned.basis
+        planned = execution.planned
         types = [field.type_oid for field in execution.probe.fields]
         if not _is_of(Snapshot((snapshot or b"").decode(), execution.views.snapshot.epoch), execution, finish):
             return Verdict.OTHER_SNAPSHOT
         if finish.result.size > _MOST_BYTES or transaction_timeout not in (None, b"0"):  # That one ends the session.
             return Verdict.TOO_COSTLY
-        if not (
-            allowed := await asyncio.to_thread(equivalence, analysed.bound.query, types, session_inputs.user_routines)
-        ):
+        user_routines = planned.analysed.bound.effects.user_routines
+        if not (allowed := await asyncio.to_thread(lambda: equivalence(planned.query, types, user_routines))):
             return Verdict.LEFT_TO_THE_PLAN
         if isinstance(expected := await _run_original(outer, execution.probe.settings["statement_timeout"]), Verdict):
             return expected

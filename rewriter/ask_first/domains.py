@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from catalog.types import BUILTIN, TIMES, Kind
-from rewriter.ask_first.questions import MOST_READ, Answer, Questions, Use
+from rewriter.ask_first.questions import MOST_READ, Answer, Questions, Rows, Use
 from rewriter.ask_first.tables import tied
 from rewriter.logical.join_graph import Group, crossed, denormalise, equated, normalise
 from rewriter.logical.nodes import (
@@ -120,20 +120,29 @@ class ListedDomains:
         can_ask = values and is_small and self.questions.can_ask(question, Use.DOMAIN)
         if not (can_ask and (answer := self.questions.ask(question))):
             return None
-        columns: dict[Expr, list[Value]] = {}
-        for at, value in enumerate(values):
-            type_, cells = BUILTIN.get(answer.types[at]), [row[at] for row in answer.rows]
-            if type_ and type_.kind in _COMPARED and (column := column_of(cells, type_, self.lowering)):
-                columns[value] = column
-        usable = {each: pairs for each, pairs in compared.items() if _is_usable(each, pairs, columns)}
-        if not (used := [each for each in values if any(each in pairs.values() for pairs in usable.values())]):
-            return None
         item = Partial(next(self.questions.ids))
-        refs = {each: Ref(item.id, position(n), columns[each][0].physical.type) for n, each in enumerate(used, 1)}
-        rows = list(dict.fromkeys(zip(*(columns[each] for each in used), strict=True)))
-        by_ref = dict[Expr, Sequence[Value]](zip(refs.values(), zip(*rows, strict=True), strict=True))
-        self.listed[item.id] = listed_input(item.id, by_ref, len(rows) if answer.rows else 0, self.lowering), answer
-        converted = {each: _reading(each, pairs, own, refs) for each, pairs in usable.items()}
+
+        def listed(rows: Rows) -> tuple[tuple[tuple[Expr, ...], tuple[tuple[Expr, Ref], ...]], Input] | None:
+            """The conditions that these rows can serve, the column for each value that those need, and the domain."""
+            columns: dict[Expr, list[Value]] = {}
+            for at, value in enumerate(values):
+                type_, cells = BUILTIN.get(answer.types[at]), [row[at] for row in rows]
+                if type_ and type_.kind in _COMPARED and (column := column_of(cells, type_, self.lowering)):
+                    columns[value] = column
+            usable = tuple(each for each, pairs in compared.items() if _is_usable(each, pairs, columns))
+            if not (used := [each for each in values if any(each in compared[x].values() for x in usable)]):
+                return None
+            refs = [Ref(item.id, position(n), columns[each][0].physical.type) for n, each in enumerate(used, 1)]
+            distinct = list(dict.fromkeys(zip(*(columns[each] for each in used), strict=True)))
+            by_ref = dict[Expr, Sequence[Value]](zip(refs, zip(*distinct, strict=True), strict=True))
+            table = listed_input(item.id, by_ref, len(distinct) if rows else 0, self.lowering)
+            return (usable, tuple(zip(used, refs, strict=True))), table
+
+        if not (made := answer.listed(listed)):
+            return None
+        (usable, held), table = made
+        self.listed[item.id], refs = (table, answer), dict(held)
+        converted = {each: _reading(each, compared[each], own, refs) for each in usable}
         return _Domain(item, converted, tuple(Link(ref, value) for value, ref in refs.items()))
 
 

@@ -5,10 +5,11 @@ cache is the very version that the rest of the statement reads. What it reads of
 before the finish takes its snapshot. So the finish has a *guard*, which asks again and raises if the rows differ.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count
+from typing import TypeVar
 
 from catalog.types import Kind
 from pgwire.framing import Reader
@@ -33,14 +34,15 @@ from rewriter.logical.nodes import (
     Scan,
     Select,
     SetOperation,
-    String,
     Syntax,
     Tail,
     Template,
+    Token,
     Verbatim,
     Volatile,
     WindowCall,
 )
+from rewriter.logical.open_literals import mark
 from rewriter.logical.trees import (
     builtin,
     free_relations,
@@ -57,7 +59,13 @@ from rewriter.logical.trees import (
 )
 from rewriter.logical.types import likely_type
 from rewriter.lowering.constants import has_default_collation, may_come_from_name
+from rewriter.lowering.relation import Input
 from rewriter.lowering.session_inputs import Constant, Records, SessionInputs, as_count
+from rewriter.physical.nodes import Listed
+from rewriter.physical.parameters import ListedParameter, Trace
+
+T = TypeVar("T", bound=Hashable)
+Rows = list[tuple[Constant, ...]]
 
 MOST_ROWS = 20_000  # In an answer.
 MOST_READ = 100_000  # Rows of a table that PostgreSQL reads for a question, unless by its key.
@@ -88,12 +96,43 @@ class Unanswered(Exception):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Answer:
+    """What a question gave. Its rows are had only through steps of the trace, as each statement asks anew."""
+
     types: tuple[int, ...]
-    rows: list[tuple[Constant, ...]]
+    records: Records
+    trace: Trace
     statement: Query
-    digest: str
     seconds: float  # To ask for it, and to hand it to the engine.
     is_repeatable: bool
+
+    def first_row(self) -> range:
+        """The number of each constant in it."""
+        return self.trace.step("row", (self.records.number,), _rows(self.records)[0], lambda other: _rows(other)[0])
+
+    def digest(self) -> Token:
+        (number,) = self.trace.step("digest", (self.records.number,), _digest(self.records), _digest)
+        return Token(mark(number))
+
+    def listed(self, make: Callable[[Rows], tuple[T, Input] | None]) -> tuple[T, Input] | None:
+        """What `make` decides from the rows, and its table of them as a parameter.
+
+        The guard is that it decides the same from other rows, and makes a table like it and of about its size.
+        """
+
+        def form(decision: T, source: Input) -> tuple[Hashable, Listed]:
+            table = source.table
+            assert isinstance(table, Listed)
+            return (decision, table.columns, source.filter, table.rows.bit_length() // 2), table
+
+        def compute(records: Records) -> list[object] | None:
+            other, table = form(*again) if (again := make(_rows(records))) else (None, own)
+            return [table.values] if other == expected else None
+
+        if (made := make(_rows(self.records))) is None:
+            return None
+        expected, own = form(*made)
+        (number,) = self.trace.step(expected, (self.records.number,), [own.values], compute)
+        return made[0], replace(made[1], table=ListedParameter(number, own.columns, self.trace))
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +143,7 @@ class Questions:
     partial_rows: Callable[[Node], float]
     seconds: Callable[[Node], float]
     ids: Iterator[int]
-    records: Mapping[Query, Records | None]
+    inputs: SessionInputs
     subqueries: dict[Expr, Expr] = field(default_factory=dict)  # By placeholder.
     _answers: dict[Select, Answer | None] = field(default_factory=dict)
 
@@ -132,9 +171,9 @@ class Questions:
         """The rows of a select that may be asked, or None if they are too many. Raises Unanswered."""
         if (key := renumbered(question, count(1))) not in self._answers:  # Candidates number their relations apart.
             statement = self._as_records(self.rewritten(question), len(question.outputs))
-            if key not in self.records and len(self.records) < _MOST_QUESTIONS:
+            if key not in self.inputs.answers and len(self.inputs.answers) < _MOST_QUESTIONS:
                 raise Unanswered(key, statement)
-            records = self.records.get(key)
+            records = self.inputs.answers.get(key)
             self._answers[key] = self._answer(question, statement, records) if records else None
         return self._answers[key]
 
@@ -149,13 +188,12 @@ class Questions:
         return Select((builtin("record_send", Construct(Syntax.ROW, tuple(fields))),), source)
 
     def _answer(self, question: Select, statement: Query, records: Records) -> Answer | None:
-        if len(records.rows) > MOST_ROWS:
+        trace = self.inputs.traced.trace
+        if (types := trace.decided("types", (records.number,), _types)) is None:
             return None
-        decoded = list(map(_fields, records.rows))
-        types, rows = tuple(each.type_oid for each in decoded[0][1:]), [row[1:] for row in decoded if row[0].data]
-        seconds = cost.QUERY + self.seconds(statement) + cost.LISTED_VALUE * len(rows) * len(types)
+        seconds = cost.QUERY + self.seconds(statement) + cost.LISTED_VALUE * len(records.rows) * len(types)
         is_repeatable = _is_repeatable(substitute(question, self.subqueries))
-        return Answer(types, rows, statement, records.digest, seconds, is_repeatable)
+        return Answer(types, records, trace, statement, seconds, is_repeatable)
 
 
 def gives_default_collation(asked: Node, session_inputs: SessionInputs) -> bool:
@@ -171,7 +209,7 @@ def gives_default_collation(asked: Node, session_inputs: SessionInputs) -> bool:
 def guard_of(answers: Iterable[Answer]) -> Expr | None:
     """A test that is true if the answers that read PostgreSQL's own tables still hold, and otherwise raises."""
     live = (each for each in answers if any(isinstance(node, Scan) for node in walk(each.statement)))
-    tests = tuple(Template(_SAME, (each.statement, String(each.digest))) for each in live)  # type: ignore[arg-type]
+    tests = tuple(Template(_SAME, (each.statement, each.digest())) for each in live)  # type: ignore[arg-type]
     return Template(_OR_RAISE, (Construct(Syntax.AND, tests),)) if tests else None
 
 
@@ -181,6 +219,19 @@ def guarded(finish: Query, guard: Expr | None) -> Query:
         return finish
     offset = Construct(Syntax.CASE, (guard, as_count(finish.tail.offset or Number("0")), NULL))
     return replace(finish, tail=replace(finish.tail, offset=offset))
+
+
+def _types(records: Records) -> tuple[int, ...] | None:
+    """None if the rows are too many."""
+    return tuple(each.type_oid for each in _fields(records.rows[0])[1:]) if len(records.rows) <= MOST_ROWS else None
+
+
+def _rows(records: Records) -> Rows:
+    return [row[1:] for row in map(_fields, records.rows) if row[0].data]
+
+
+def _digest(records: Records) -> list[bytes]:
+    return [f"'{records.digest}'".encode()]
 
 
 def _fields(record: bytes) -> tuple[Constant, ...]:

@@ -40,14 +40,15 @@ def with_constants(query: Query, questions: Questions, session_inputs: SessionIn
     question = substitute(Select(wanted), subqueries)
     if not wanted or not (answer := questions.ask(question)):
         return None
-    constants = {
-        expr: value
-        for expr, asked, value in zip(wanted, question.outputs, answer.rows[0], strict=True)
-        if gives_default_collation(asked, session_inputs) or not _may_be_text(value.type_oid)
+    numbers = {
+        expr: number
+        for expr, asked, number, oid in zip(wanted, question.outputs, answer.first_row(), answer.types, strict=True)
+        if gives_default_collation(asked, session_inputs) or not _may_be_text(oid)
     }
     questions.subqueries.update(subqueries)
     finished = {key: replace(each, query=questions.rewritten(each.query)) for key, each in subqueries.items()}
-    session_inputs = replace(session_inputs, constants={**session_inputs.constants, **constants})
+    constants = replace(session_inputs.traced, numbers={**session_inputs.traced.numbers, **numbers})
+    session_inputs = replace(session_inputs, constants=constants)
     return WithConstants(replaced, session_inputs, dict[Expr, Expr](finished), answer)
 
 

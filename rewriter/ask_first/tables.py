@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from catalog.types import BUILTIN, Kind, Type
-from rewriter.ask_first.questions import MOST_ROWS, Answer, Questions, Use, gives_default_collation
+from rewriter.ask_first.questions import MOST_ROWS, Answer, Questions, Rows, Use, gives_default_collation
 from rewriter.logical.join_graph import Group, crossed
 from rewriter.logical.nodes import Derived, Expr, FromItem, Operator, Partial, Ref, Scan, Select, Series
 from rewriter.logical.row_order import hides_input_order
@@ -48,11 +48,16 @@ class ListedTables:
         is_default = gives_default_collation(
             substitute(question, self.questions.subqueries), self.lowering.session_inputs
         )
-        held: dict[Expr, Sequence[Value]] = {}
-        for at, column in enumerate((*columns, *computed.values())):
-            type_ = _type_of(column, answer.types[at], is_default=is_default)
-            if type_ and (values := column_of([row[at] for row in answer.rows], type_, self.lowering)):
-                held[column] = values
+
+        def listed(rows: Rows) -> tuple[frozenset[Expr], Input]:
+            held: dict[Expr, Sequence[Value]] = {}
+            for at, column in enumerate((*columns, *computed.values())):
+                type_ = _type_of(column, answer.types[at], is_default=is_default)
+                if type_ and (values := column_of([row[at] for row in rows], type_, self.lowering)):
+                    held[column] = values
+            return frozenset(held), listed_input(id_, held, len(rows), self.lowering)
+
+        held, table = found(answer.listed(listed))
         reading = {
             test: replace(test, args=tuple(computed[value] if free_relations(x) & ids else x for x in test.args))
             for test, value in compared.items()
@@ -62,7 +67,7 @@ class ListedTables:
         group.conditions = [each for each in group.conditions if each not in local]
         for part in below:
             part.conditions = [substitute(each, reading) for each in part.conditions]
-        return id_, replace(listed_input(id_, held, len(answer.rows), self.lowering), relations=ids | {id_}), answer
+        return id_, replace(table, relations=ids | {id_}), answer
 
 
 def only_in_postgres(group: Group) -> list[list[FromItem]]:

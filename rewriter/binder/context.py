@@ -1,7 +1,7 @@
 """What the parts of the binder share while they bind one statement."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from postgast import pg_query_pb2 as pg
 
@@ -97,11 +97,11 @@ class Context:
             lambda *at: self.subselect(*at).query,
             names.overloads,
             keeps_text=names.checks_calls,
+            slots={} if self.in_view else self.slots,
         )
 
     def conditions(self, node: pg.Node, binder: ExpressionBinder) -> tuple[Expr, ...]:
-        marking = binder if self.in_view else replace(binder, slots=self.slots)
-        return conjuncts(filter(None, [marking.optional(node)]))
+        return conjuncts(filter(None, [binder.optional(node)]))
 
     def has_one_spelling(self, *values: Expr) -> bool:
         return have_one_spelling(values, self.spelled_one_way, self.overloads)

@@ -31,7 +31,7 @@ class Statement:
     """A parsed select, and the names to look up before it can be bound."""
 
     tree: pg.SelectStmt
-    relations: tuple[str, ...]  # As to_regclass takes them.
+    relations: tuple[str, ...]  # As to_regclass takes them, in the order of the text.
     functions: tuple[str, ...]
     operators: tuple[str, ...]
     cast_types: tuple[str, ...]
@@ -70,11 +70,11 @@ def parse(sql: str) -> Statement:
         raise Refusal(Reason.NOT_A_SELECT, "Only a single SELECT can be answered from a cache.")
 
     tree = statements[0].stmt.select_stmt
-    relations, operators, schemas = set(), set(IMPLIED_OPERATORS), set()
+    relations, operators, schemas = [], set(IMPLIED_OPERATORS), set()
     functions, casts, disguised, names_a_moment = set(), set(), set[str](), False
     for node in (nodes := list(messages_in(tree))):
         if isinstance(node, pg.RangeVar):
-            relations.add(relation_name(node))
+            relations.append((node.location, relation_name(node)))
         elif isinstance(node, pg.FuncCall):
             *qualifier, name = strings(node.funcname)
             functions.add(name)
@@ -97,7 +97,7 @@ def parse(sql: str) -> Statement:
     check_names(nodes)
     return Statement(
         tree,
-        _sorted(relations),
+        tuple(dict.fromkeys(name for _, name in sorted(relations))),
         _sorted(functions),
         _sorted(operators),
         _sorted(casts),

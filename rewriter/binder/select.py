@@ -56,7 +56,7 @@ _GROUPING = {
 
 
 def bind(statement: Statement, names: Names, slots: Mapping[int, int] = {}) -> Bound:
-    """Resolve a statement's names. `slots` numbers its literals by their offset in the text, for a generic plan."""
+    """Resolve a statement's names. `slots` numbers its literals by their offset in the text."""
     context = Context(names, slots, _query, names.overloads)
     bound = context.query(statement.tree, Scope())
     if context.not_inlined and not bound.scans:  # Only such a function can have read a fact.

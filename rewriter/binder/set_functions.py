@@ -134,7 +134,7 @@ def _projected(context: Context, select: Select) -> Select:
 
 
 def _without_slots(select: Select) -> Select:
-    """Fix the literals outside FROM and WHERE. Equal expressions become one, and a generic plan could part them."""
+    """Fix the literals outside FROM and WHERE. Equal expressions become one, and other values could part them."""
     above = replace(select, source=None, where=())
     above = rebuild(above, lambda node: replace(node, slot=None) if isinstance(node, Literal) else None)
     return replace(above, source=select.source, where=select.where)

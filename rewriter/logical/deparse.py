@@ -49,6 +49,7 @@ from rewriter.logical.nodes import (
     WindowCall,
     WorkingTable,
 )
+from rewriter.logical.open_literals import OpenNumber, OpenString, mark
 from rewriter.logical.trees import free_relations, leaves
 
 _INFIX = (Syntax.AND, Syntax.OR, Syntax.IS_DISTINCT, Syntax.IS_NOT_DISTINCT)
@@ -114,6 +115,8 @@ class _Renderer:
         match node:
             case Ref(relation, name):
                 return f"{_alias(relation)}.{quote_identifier(name)}"
+            case OpenString() | OpenNumber():
+                return mark(node.slot)
             case String(value):
                 return quote_literal(value)
             case Number(text):

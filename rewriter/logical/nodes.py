@@ -47,7 +47,7 @@ class String(Expr):
     """A quoted literal. It has no type until its context gives it one."""
 
     value: str
-    slot: int | None = field(default=None, compare=False)  # Its place among the literals, for a generic plan to swap.
+    slot: int | None = field(default=None, compare=False)  # Its place among the statement's literals.
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,12 +42,14 @@ from rewriter.logical.nodes import (
     Volatile,
     WindowCall,
 )
+from rewriter.logical.open_literals import OpenNumber, OpenString
 
 N = TypeVar("N", bound=Node)
 Edit = Callable[[Node], Node | None]
 Kinds = type | UnionType | tuple[type, ...]  # As `isinstance` takes them.
 
-_LEAVES = frozenset((Ref, String, Number, Token, Parameter, Scan, Partial))  # Most of any tree, so not looked into.
+# Most of any tree, so not looked into.
+_LEAVES = frozenset((Ref, String, Number, OpenString, OpenNumber, Token, Parameter, Scan, Partial))
 _OF_GROUPS = (Syntax.GROUPING, *GROUPING_SYNTAX)
 _IS_OF_GROUPS, _IS_SHARED = 1, 2  # The other bits of a mask are those of classes.
 _NONE: frozenset[Any] = frozenset()

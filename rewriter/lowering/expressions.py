@@ -49,6 +49,7 @@ from rewriter.lowering.domain_lookup import Domain
 from rewriter.lowering.session_inputs import COMPARISONS, CONTAINMENTS, Reading, SessionInputs
 from rewriter.lowering.text import casts, strings
 from rewriter.lowering.text import rules as text_rules
+from rewriter.lowering.varying import with_parameters
 from rewriter.physical import calendar, decimals, doubles
 from rewriter.physical.arithmetic import Typed
 from rewriter.physical.nodes import (
@@ -226,6 +227,8 @@ class Lowering:
             is_text = constant and constant.physical.kind is Kind.TEXT
             require(not (is_text and may_come_from_name(expr, self.session_inputs)), strings.FROM_NAME)
             return found(constant, "the engine cannot hold the constant exactly")
+        if varying := with_parameters(expr, self.session_inputs, self._given):
+            return varying
         if self.reads_text and text_rules.applies(self, expr):
             return text_rules.lowered(self, expr)
         match expr:
@@ -313,6 +316,9 @@ class Lowering:
             case Call():
                 return numbers.function(self, expr)
         raise Inexact
+
+    def _given(self, expr: Expr, session_inputs: SessionInputs) -> Scalar:
+        return replace(self, session_inputs=session_inputs, times=dict(self.times)).scalar(expr)
 
     def _is_subject(self, tested: Expr) -> bool:
         """Whether a CASE may repeat its subject in each test."""

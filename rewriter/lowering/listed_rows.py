@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
-from catalog.types import FLOAT8, TEXT, TIMES, Kind, Type
+from catalog.types import FLOAT8, INTEGER_MAX, TEXT, TIMES, Kind, Type
 from rewriter.logical.nodes import Expr, Ref, String, Values
 from rewriter.logical.trees import is_constant, position
 from rewriter.lowering.constants import constant_value, listed_value
@@ -51,7 +51,9 @@ def column_of(constants: Sequence[Constant], type_: Type, lowering: Lowering) ->
         physical = PhysicalType(type_)
         return [Value(each.value, physical) for each in values]
     column = _in_one_type(values)
-    return column if column and column[0].physical.digits <= lowering.capabilities.decimal_digits else None
+    if not column or (physical := column[0].physical).digits > lowering.capabilities.decimal_digits:
+        return None
+    return [Value(each.value, roomy) for roomy in [_with_room(physical)] for each in column]
 
 
 def values_input(values: Values, lowering: Lowering) -> Input:
@@ -78,6 +80,15 @@ def _in_one_type(values: Sequence[Value]) -> list[Value] | None:
     elif physical_types[0].type.oid != FLOAT8.oid or (physical := doubles.either(physical_types)).has_minus_zero:
         return None
     return [Value(each.value, physical) for each in values]
+
+
+def _with_room(physical: PhysicalType) -> PhysicalType:
+    """A number's type with its bound rounded up after two digits, so that the next rows of a series fit it too."""
+    if physical.kind not in EXACT_NUMBERS:
+        return physical
+    unit = 10 ** max(len(str(physical.bound)) - 2, 0)
+    rounded = physical.bound // unit * unit + unit - 1
+    return replace(physical, bound=max(min(rounded, INTEGER_MAX.get(physical.type.oid, rounded)), physical.bound))
 
 
 def _years(times: Sequence[Value]) -> range | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,6 @@ from rewriter.logical.nodes import Aggregate, Expr
 from rewriter.logical.trees import refs
 from rewriter.lowering.domain_lookup import operands_of
 from rewriter.lowering.expressions import Lowering
-from rewriter.lowering.session_inputs import SessionInputs
 from rewriter.physical.cardinality import distinct
 from rewriter.physical.nodes import (
     COUNT,
@@ -24,13 +23,11 @@ from rewriter.physical.nodes import (
     Nested,
     Op,
     Operation,
-    Origin,
     Output,
     Scalar,
     Stored,
     Value,
     Window,
-    found,
     operands,
     terms_of,
 )
@@ -44,7 +41,6 @@ class Input:
     filter: tuple[Scalar, ...] = ()
     joins: tuple[Joined, ...] = ()
     nullable: bool = False  # An outer join in the finish may pad its side.
-    origins: tuple[Origin, ...] = ()
     unique: frozenset[Expr] = frozenset()  # Columns that no two of its table's rows agree in.
     # A subselect's columns that only PostgreSQL can compute, from others that it was given for that.
     deferred: Mapping[Expr, Expr] = field(default_factory=dict)
@@ -57,7 +53,7 @@ class Input:
         return self.lowering.lower(expr) if self.covers(expr) else None
 
     def query(self, outputs: Sequence[Output] = (), *, grouped: bool) -> EngineQuery:
-        return EngineQuery(self.table, tuple(outputs), self.filter, grouped, self.joins, origins=self.origins)
+        return EngineQuery(self.table, tuple(outputs), self.filter, grouped, self.joins)
 
     def operands(self, expr: Expr) -> dict[Expr, Scalar]:
         return operands_of(expr, self.lower)
@@ -80,19 +76,13 @@ class Input:
 
     def filtered(self, conditions: Sequence[Expr]) -> tuple[Input, list[Expr]]:
         """This input filtered by the conditions that can be lowered, and the conditions that cannot."""
-
-        def lower_again(condition: Expr, session_inputs: SessionInputs) -> Iterable[Scalar]:
-            lowering = replace(self.lowering, session_inputs=session_inputs, times={})
-            return terms_of([found(lowering.condition(condition))])
-
-        origins, rest = [], []
+        terms, rest = list(self.filter), []
         for condition in conditions:
             if term := self.lowering.condition(condition):
-                origins.append(Origin(condition, tuple(terms_of([term])), lower_again))
+                terms += terms_of([term])
             else:
                 rest.append(condition)
-        terms = (*self.filter, *(term for origin in origins for term in origin.terms))
-        return replace(self, filter=terms, origins=(*self.origins, *origins)), rest
+        return replace(self, filter=tuple(terms)), rest
 
     def above(self, alias: str, query: EngineQuery, values: Mapping[Expr, Output]) -> Input:
         """The rows of a query, with these values as its columns."""

@@ -48,6 +48,7 @@ from rewriter.logical.types import likely_type
 from rewriter.lowering.text_names import TEXT_NAMES
 from rewriter.physical.calendar import Zone
 from rewriter.physical.operations import IMPLEMENTED
+from rewriter.physical.parameters import Trace
 
 COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")
 CONTAINMENTS = ("<<", "<<=", ">>", ">>=", "&&")
@@ -80,12 +81,31 @@ class Constant:
     data: bytes | None  # In binary format.
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class TracedConstants(Mapping[Expr, Constant]):
+    """Constants that each statement supplies anew. To read one ties the plan to its value."""
+
+    trace: Trace
+    numbers: Mapping[Expr, int]
+
+    def __getitem__(self, expr: Expr) -> Constant:
+        constant: Constant = self.trace.read(self.numbers[expr])
+        return constant
+
+    def __iter__(self) -> Iterator[Expr]:
+        return iter(self.numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
 @dataclass(frozen=True, slots=True)
 class Records:
     """The rows that PostgreSQL gave for a question, each as one binary record, sorted."""
 
     rows: tuple[bytes, ...] = field(compare=False)
     digest: str
+    number: int = field(default=0, compare=False)  # Among the samples of the trace, while they are planned on.
 
     @classmethod
     def of(cls, rows: Iterable[bytes]) -> "Records":
@@ -132,9 +152,10 @@ class SessionInputs:
     reading: Reading = Reading.NARROW
 
     @property
-    def circumstances(self) -> tuple[object, ...]:
-        """All that a plan rests on but the constants and the types."""
-        return self.parameter_types, self.collation, self.reading, *self.zones.items(), *self.traits.items()
+    def traced(self) -> TracedConstants:
+        """The constants of a statement that can ask for answers."""
+        assert isinstance(self.constants, TracedConstants)
+        return self.constants
 
     def trait(self, collation: Collation, name: str) -> Trait | None:
         if (wanted := TraitWanted(collation.oid, name)) not in self.traits and self.can_ask:
@@ -161,7 +182,7 @@ class SessionInputs:
 
 def session_requests(query: Query) -> SessionRequests:
     scans = {node.id: node for node in _readable(query) if isinstance(node, Scan)}
-    constants = dict.fromkeys(expr for node in walk(query) for expr in _constant_operands(node))
+    constants = dict.fromkeys(expr for node in walk(query) for expr in constant_operands(node))
     summed = dict.fromkeys(
         arg
         for node in nodes_of(Aggregate, query)
@@ -222,7 +243,7 @@ def as_count(constant: Expr) -> Expr:
     return constant if isinstance(constant, Number) else Cast(constant, INT8.name)
 
 
-def _constant_operands(node: Node) -> Iterator[Expr]:
+def constant_operands(node: Node) -> Iterator[Expr]:
     """The constants that the engine would need to evaluate this node, unless they are plain literals."""
     pairs: list[tuple[Expr, Expr]]
     match node:

@@ -24,7 +24,8 @@ from rewriter.matching.cache_schema import WideTable
 from rewriter.matching.preserved_joins import at_least_once, at_most_once, leaves_none_out
 from rewriter.matching.table_mapping import TableMapping
 from rewriter.physical.implication import implies
-from rewriter.physical.nodes import Capabilities
+from rewriter.physical.nodes import Capabilities, all_of
+from rewriter.physical.parameters import decided
 from rewriter.refusal import Reason, Refusal
 
 
@@ -103,7 +104,7 @@ def _match(joins: Group, fact: Scan, roles: TableMapping, partial: Partial) -> M
         keys = (column.name for column in fact.table.columns if fact.table.is_unique({column.name}))
         source = replace(source, unique=frozenset(Ref(fact.id, name) for name in keys))
     source, group.conditions = source.filtered(conditions)
-    if not all(implies(source.filter, term) for term in cache.filter):
+    if cache.filter and not decided(cache.filter, source.filter, lambda own: implies(own, all_of(cache.filter))):
         return Refusal(
             Reason.FILTER_NOT_IMPLIED,
             f'The query may need rows that the filter of cache "{cache.name}" left out.',

@@ -28,7 +28,7 @@ def on_rollups(
     """`rolled_up`, remembered. Returns the query to run, and its arguments."""
     if not any(cache.rollups for cache in caches):
         return query, arguments
-    choices = _choices(query, caches)
+    choices = _choices(query, caches, len(arguments))
     for choice in choices:
         if not choice.steps:
             return choice.query, arguments
@@ -42,5 +42,5 @@ def on_rollups(
 
 
 @lru_cache(1024)
-def _choices(query: EngineQuery, caches: tuple[WideTable, ...]) -> deque[_Choice]:
+def _choices(query: EngineQuery, caches: tuple[WideTable, ...], given: int) -> deque[_Choice]:
     return deque(maxlen=_MOST_CHOICES)

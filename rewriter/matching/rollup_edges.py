@@ -80,7 +80,7 @@ def with_edges(query: EngineQuery, rollup: Rollup, wide: WideTable, over_rollup:
     # Above the union, each bound is a column, which is one more key of the roll-up.
     flags: dict[Scalar, Stored] = {test: Stored(f"cut#{n}", BOOLEAN, distinct=2) for n, test in enumerate(cuts)}
     flagged = replace(rollup, keys={**rollup.keys, **{flag: flag for flag in flags.values()}})
-    above = over_rollup(replace(query, filter=(), origins=()).with_scalars(flags.get), flagged)
+    above = over_rollup(replace(query, filter=()).with_scalars(flags.get), flagged)
     read = columns_of(*above.outputs, *above.split_by)
     require(read)
 

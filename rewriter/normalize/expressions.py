@@ -41,7 +41,7 @@ def factor_or(select: Select, context: Context) -> Select:
 
     Condition: the term has no literal, and each branch has something besides.
     Example: `(a.k = b.k AND p) OR (a.k = b.k AND q)` becomes `a.k = b.k AND (p OR q)`.
-    Near miss: in `(x = 1 AND p) OR (x = 1 AND q)`, a generic plan may later change just one of the literals.
+    Near miss: in `(x = 1 AND p) OR (x = 1 AND q)`, the next statement may differ in just one of the literals.
     """
     return replace(select, where=conjuncts(map(_factored, select.where)))
 

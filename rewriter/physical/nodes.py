@@ -267,15 +267,6 @@ class Top:
         return replace(self, keys=keys, partition=partition, spared=self.spared and replaced(self.spared, edit))
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
-    """The condition that some terms of a filter came from."""
-
-    condition: Expr
-    terms: tuple[Scalar, ...]
-    lower: Callable[[Expr, Any], Iterable[Scalar]]  # Another in its place, given other `SessionInputs`.
-
-
 @dataclass(frozen=True)
 class EngineQuery:
     """A query for the engine. It returns each output as text that PostgreSQL reads back exactly, and no empty group."""
@@ -288,7 +279,6 @@ class EngineQuery:
     split_by: tuple[Scalar, ...] = ()
     top: Top | None = None
     appended: tuple[EngineQuery, ...] = ()  # By UNION ALL, in a nested query.
-    origins: tuple[Origin, ...] = field(default=(), compare=False, repr=False)
     is_indivisible: bool = False  # Its rows must not show how its table is split into stored and unmerged ones.
     share: float = field(default=1, compare=False)  # Of its table's rows, that estimates are to count.
 

@@ -13,7 +13,7 @@ A later statement replays the steps on its own values. If one fails, that statem
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -118,6 +118,11 @@ class Step(NamedTuple):
     outputs: slice
     compute: Callable[..., Sequence[Any] | None]  # The outputs, or None if the plan does not hold for these inputs.
 
+    @property
+    def is_tie(self) -> bool:
+        """Whether its one input was read, and so must stay as it is."""
+        return self.compute is _fails
+
 
 def replay(steps: Iterable[Step], arguments: list[Any]) -> bool:
     """Fill in the arguments that these steps compute, which start out as the samples. False if a guard fails."""
@@ -151,6 +156,8 @@ class Trace:
         self, key: Hashable, inputs: tuple[int, ...], results: Sequence[Any], compute: Callable[..., Any]
     ) -> range:
         """Record that `compute` gives these results for the samples, and number them. Equal keys mean the same step."""
+        if self.is_closed:  # A plan is being described, which binds no one.
+            return range(0)
         if (step := self._steps.get(key := (key, inputs))) is None:
             outputs = slice(len(self.samples), len(self.samples) + len(results))
             step = self._steps[key] = Step(inputs, [self.samples[each] for each in inputs], outputs, compute)
@@ -184,7 +191,7 @@ class Trace:
             other, constants = _taken_apart(made) if (made := make(*given)) else (None, None)
             return constants if other == form else None
 
-        numbers = iter(self.step((key, form), inputs, values, shortcut or compute))
+        numbers = iter(self.step((key, form, *values), inputs, values, shortcut or compute))
         return _with_constants(test, lambda constant: Parameter(next(numbers), _roomy(constant.physical), self))
 
     def close(self, used: Iterable[int], unused: Iterable[int] = ()) -> list[Step]:
@@ -201,6 +208,7 @@ class Trace:
             if not needed.isdisjoint(outputs) if outputs else idle.isdisjoint(step.inputs):
                 needed.update(step.inputs)
                 steps.append(step)
+        assert needed.isdisjoint(idle)
         self.is_closed, self._steps = True, {}
         return steps[::-1]
 
@@ -260,6 +268,21 @@ def derived(key: Hashable, test: Scalar, rewrite: Callable[[Any], Scalar]) -> Sc
     return trace.generalised((key, test), numbers, made, make)
 
 
+def decided_by_rows(key: Hashable, tables: Sequence[Listed], decide: Callable[[Mapping[Listed, Listed]], T]) -> T:
+    """`decided`, for tables of constants. `decide` is given each of them with its values."""
+    trace, numbers, given = _by_rows(tables)
+    return trace.decided(key, numbers, lambda *values: decide(given(values))) if trace else decide(given(()))
+
+
+def derived_from_rows(
+    key: Hashable, tables: Sequence[Listed], make: Callable[[Mapping[Listed, Listed]], Scalar]
+) -> Scalar:
+    """`derived`, for tables of constants. `make` is given each of them with its values."""
+    trace, numbers, given = _by_rows(tables)
+    test = make(given([trace.samples[each] for each in numbers] if trace else ()))
+    return trace.generalised(key, numbers, test, lambda *values: make(given(values))) if trace else test
+
+
 def with_known_tests(query: EngineQuery, known: frozenset[Operation]) -> EngineQuery:
     """The query with a known test in the place of each of its own that has parameters, and is that one but for them."""
     by_form = {(form, *values): each for each in known for form, values in [_taken_apart(each)]}
@@ -279,6 +302,18 @@ def with_known_tests(query: EngineQuery, known: frozenset[Operation]) -> EngineQ
 
 def is_parameter_value(constant: Scalar | None) -> bool:
     return type(constant) is Value and constant.value not in (None, math.inf, -math.inf)
+
+
+def _by_rows(
+    tables: Sequence[Listed],
+) -> tuple[Trace | None, tuple[int, ...], Callable[[Arguments], Mapping[Listed, Listed]]]:
+    varying = [each for each in tables if isinstance(each, ListedParameter)]
+
+    def given(values: Arguments) -> Mapping[Listed, Listed]:
+        listed = {each: Listed(each.columns, own) for each, own in zip(varying, values, strict=True)}
+        return {each: listed.get(each, each) for each in tables}  # type: ignore[call-overload]
+
+    return varying[0].trace if varying else None, tuple(each.number for each in varying), given
 
 
 def _fails(*_: object) -> None:
@@ -368,9 +403,7 @@ def _with_constants(test: Scalar, put: Callable[[Value], Scalar]) -> Scalar:
         return Operation(test.op, tuple(_with_constants(each, put) for each in test.args), test.physical)
     subject, *rest = test.args
     if isinstance(subject, Operation) and subject.op is Op.CAST and subject.physical.kind is Kind.NUMERIC:
-        own, cast = subject.args[0].physical, subject.physical
-        if cast.bound > own.bound * 10 ** (cast.scale - own.scale):  # It is that of the constant.
-            subject = replace(subject, physical=_roomy(cast))
+        subject = replace(subject, physical=_roomy(subject.physical))  # Its bound may be that of the constant.
     return Operation(test.op, (subject, *map(operand, rest)), test.physical)
 
 

@@ -12,10 +12,11 @@ Near miss: a percentile needs the rows themselves.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import cast
 
 from catalog.types import TIMES, TIMESTAMP, Kind
@@ -41,6 +42,7 @@ from rewriter.physical.nodes import (
     replaced,
     terms_of,
 )
+from rewriter.physical.parameters import decided_by_rows, derived_from_rows
 
 _FROM_BELOW, _FROM_ABOVE = (Op.GREATER_OR_EQUAL, Op.LESS), (Op.GREATER, Op.LESS_OR_EQUAL)
 _COMBINED_BY = {Op.COUNT: Op.TOTAL, Op.SUM: Op.SUM, Op.MIN: Op.MIN, Op.MAX: Op.MAX}
@@ -57,15 +59,23 @@ def preaggregated(query: EngineQuery) -> EngineQuery:
         first -= 1
     if not (joins := query.joins[first:]):
         return query
-    lists = {name: values for join in joins for name, values in _lists(join)}
     outer = {join.nested.column_name(n) for join in joins for n in range(len(join.nested.query.outputs))}
-    on = (term for join in joins if join.kind is Joining.INNER for term in terms_of(join.on))
-    query = replace(query, filter=(*query.filter, *(bound for term in on for bound in _bounds(term, outer, lists))))
+    tables = [table for join in joins if isinstance(table := join.nested.query.table, Listed)]
+    on = [term for join in joins if join.kind is Joining.INNER for term in terms_of(join.on)]
+
+    def bounds(given: Mapping[Listed, Listed]) -> Scalar:
+        lists = _lists(joins, given)
+        return Operation(Op.AND, tuple(bound for term in on for bound in _bounds(term, outer, lists)), BOOLEAN)
+
+    def rounded(given: Mapping[Listed, Listed]) -> tuple[tuple[Scalar, ...], ...]:
+        return tuple(replaced(each.on, partial(_rounded, outer=outer, lists=_lists(joins, given))) for each in joins)
+
+    query = replace(query, filter=(*query.filter, *terms_of([derived_from_rows(joins, tables, bounds)])))
     are_combined = all(each.op in (*_COMBINED_BY, *_AT, Op.COUNT_DISTINCT) for each in query.measures)
     if not (query.grouped and are_combined) or _reads(outer, *query.filter, *query.measures):
         return query
-    joins = tuple(replace(each, on=replaced(each.on, lambda term: _rounded(term, outer, lists))) for each in joins)
-    return _in_two_steps(replace(query, joins=query.joins[:first]), joins, outer) or query
+    on_grid = (replace(each, on=on) for each, on in zip(joins, decided_by_rows(joins, tables, rounded), strict=True))
+    return _in_two_steps(replace(query, joins=query.joins[:first]), tuple(on_grid), outer) or query
 
 
 def _in_two_steps(query: EngineQuery, joins: tuple[Joined, ...], outer: set[str]) -> EngineQuery | None:
@@ -92,7 +102,7 @@ def _in_two_steps(query: EngineQuery, joins: tuple[Joined, ...], outer: set[str]
     groups = nest(alias, replace(query, split_by=(), top=None, appended=()), below)[0]
     if not groups.query.keys:  # It would have a row even if there were no facts.
         return None
-    return replace(query, table=groups, outputs=outputs, filter=(), origins=(), joins=joins, split_by=split_by)
+    return replace(query, table=groups, outputs=outputs, filter=(), joins=joins, split_by=split_by)
 
 
 def _plain(measure: Measure) -> Measure:
@@ -108,12 +118,15 @@ def _reads(names: set[str], *outputs: Output) -> bool:
     return any(column.name in names for column in columns_of(*outputs))
 
 
-def _lists(join: Joined) -> Iterator[tuple[str, list[Value]]]:
-    query = join.nested.query
-    for index, output in enumerate(query.outputs):
-        if isinstance(table := query.table, Listed) and output in table.columns and not query.appended:
-            values = table.values[table.columns.index(output)]
-            yield join.nested.column_name(index), [Value(each, output.physical) for each in values if each is not None]
+def _lists(joins: Iterable[Joined], given: Mapping[Listed, Listed]) -> _Lists:
+    """The listed columns that some joins bring, where their tables have the values of the `given` ones."""
+    lists = {}
+    for nested in (join.nested for join in joins if not join.nested.query.appended):
+        for index, output in enumerate(nested.query.outputs):
+            if isinstance(table := nested.query.table, Listed) and output in table.columns:
+                values = given[table].values[table.columns.index(output)]
+                lists[nested.column_name(index)] = [Value(each, output.physical) for each in values if each is not None]
+    return lists
 
 
 def _comparison(term: Scalar, outer: set[str], lists: _Lists) -> tuple[Op, Scalar, Scalar, Sequence[Value]] | None:

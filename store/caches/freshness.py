@@ -62,6 +62,20 @@ class ReadViews:
     def has_current_catalog(self) -> bool:
         return self.catalog_at == self.snapshot
 
+    @property
+    def are_outdated(self) -> bool:
+        """Whether the stream has brought a commit to one of the caches that they do not see."""
+        backlogs = (each.subscription.backlog for each in self.maintainers.values())
+        return any(backlog and not self.snapshot.sees(backlog[-1].xid) for backlog in backlogs)
+
+    def show_the_same(self, later: "ReadViews", used: Iterable[WideTable]) -> bool:
+        """Whether these caches have the same rows here as in views that were just taken."""
+        return later is self or all(
+            self.by_table[wide].snapshot == later.by_table[wide].snapshot
+            or (wide in later.maintainers and later.maintainers[wide].is_unchanged(self.snapshot, later.snapshot))
+            for wide in used
+        )
+
 
 class Freshness:
     def __init__(self, feed: Feed, backend: Backend) -> None:
@@ -89,24 +103,30 @@ class Freshness:
         else:
             catalog_version = proof.fingerprint if proof else reading.fingerprint if reading else snapshot
             views = ReadViews(snapshot, catalog_version, snapshot)
+        self._add_views(views, caches, proof)
         for cache in caches:
-            if not (cache.definition.enabled and (version := cache.version)):
+            if cache.maintainer or not (cache.definition.enabled and (version := cache.version)):
                 continue
-            if cache.maintainer:
-                if cache.maintainer.is_proven(proof, snapshot) and snapshot.covers(cache.maintainer.version.snapshot):
-                    views.by_table[version.wide] = cache.maintainer.view(snapshot)
-                    views.maintainers[version.wide] = cache.maintainer
-            elif cache.proven == snapshot:
+            if cache.proven == snapshot:
                 cache.current_at = max(cache.current_at, requirement.started)
-                views.by_table[version.wide] = ReadView(
-                    self._backend, version, snapshot, partial(getattr, cache, "version")
-                )
             elif reading and cache.assumptions in reading.intact and _is_tolerable(cache, requirement):
                 views.by_table[version.wide] = ReadView(
                     self._backend, version, version.snapshot, partial(getattr, cache, "version")
                 )
         if not views.by_table:
             raise _not_current(caches, requirement)
+        return views
+
+    def latest(self, caches: Sequence[Cache]) -> ReadViews | None:
+        """The views of the latest snapshot that has been proven, with no wait. A statement's own may be later."""
+        if any(cache.maintainer for cache in caches):
+            proof = self._feed.barrier.proven if self._feed.barrier else None
+            snapshot = proof.snapshot if proof else None
+        else:
+            proof, snapshot = None, next(filter(None, (cache.proven for cache in caches)), None)
+        if snapshot is None:
+            return None
+        self._add_views(views := ReadViews(snapshot, proof.fingerprint if proof else snapshot, snapshot), caches, proof)
         return views
 
     async def pending_rows_ready(self, views: ReadViews, used: Iterable[WideTable], patience: float) -> bool:
@@ -147,6 +167,21 @@ class Freshness:
         maintainers = [views.maintainers[wide] for wide in used]
         _, proof = await self._prove(maintainers, later, patience)
         return all(each.is_proven(proof, later) and each.is_unchanged(views.snapshot, later) for each in maintainers)
+
+    def _add_views(self, views: ReadViews, caches: Sequence[Cache], proof: CatalogReading | None) -> None:
+        """Add a view of each cache that is known to be current for their snapshot."""
+        snapshot = views.snapshot
+        for cache in caches:
+            if not (cache.definition.enabled and (version := cache.version)):
+                continue
+            if cache.maintainer:
+                if cache.maintainer.is_proven(proof, snapshot) and snapshot.covers(cache.maintainer.version.snapshot):
+                    views.by_table[version.wide] = cache.maintainer.view(snapshot)
+                    views.maintainers[version.wide] = cache.maintainer
+            elif cache.proven == snapshot:
+                views.by_table[version.wide] = ReadView(
+                    self._backend, version, snapshot, partial(getattr, cache, "version")
+                )
 
     async def _checked(self, caches: Sequence[Cache], requirement: Requirement) -> Snapshot:
         """The statement's snapshot, or a later one under which the caches that it waited for were validated."""

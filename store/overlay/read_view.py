@@ -93,27 +93,11 @@ class ReadView:
         return list(zip(*rows, strict=True)) or columns
 
 
-def start_early(backend: Backend, version: CacheVersion, query: EngineQuery, max_rows: int) -> Fetch | None:
-    """Start a query speculatively, unless the engine is remote: that would gain little, and waste a job if wrong."""
-    run, _ = on_rollups(query, (version.wide,), ())
-    is_remote = backend.least_seconds([version], run.tables)
-    return None if is_remote else _started(backend, [version], run, max_rows, {}, ())
-
-
-async def fetch(
-    views: Iterable[ReadView],
-    query: EngineQuery,
-    max_rows: int,
-    started: Fetch | None = None,
-    arguments: Arguments = (),
-) -> Fetch:
-    """Start a query on these views, with their pending rows folded in.
-
-    `started` is this very query, begun early on its one version. It is used if the stored rows will do.
-    """
+async def fetch(views: Iterable[ReadView], query: EngineQuery, max_rows: int, arguments: Arguments = ()) -> Fetch:
+    """Start a query on these views, with their pending rows folded in."""
     views = [view for view in views if view.is_read_by(query)]
     if not any(view.pending and view.pending.backlog for view in views):
-        return started or _start_on(views, query, max_rows, {}, arguments)
+        return _start_on(views, query, max_rows, {}, arguments)
     began = time.thread_time()
     folds = [(view, fold) for view in views if (fold := await view.fold(query, arguments))]
     try:
@@ -124,10 +108,8 @@ async def fetch(
         for view, _ in folds:
             if view.pending:
                 view.pending.charge(time.thread_time() - began)
-    fetching = started if started and not rows else _start_on(views, query, max_rows, rows, arguments)
+    fetching = _start_on(views, query, max_rows, rows, arguments)
     fetching.is_folded, fetching.is_lent, fetching.extra = bool(folds), len(apart) < len(folds), extra
-    if started and started is not fetching:
-        started.job.stop()
     return fetching
 
 

@@ -1,7 +1,7 @@
 """The catalog watch: one query that reads the snapshot, the end of the log and a fingerprint of the catalog.
 
-DDL is not in the change stream. The fingerprint hashes the versions of the catalog rows that caches rest
-on, so any DDL changes it, even if later undone. Only then is the catalog read again and compared.
+DDL is not in the change stream. The fingerprint hashes the versions of the catalog rows that caches and
+compiled plans rest on, so any DDL changes it, even if later undone. Only then is the catalog read again and compared.
 """
 
 from collections.abc import Callable
@@ -29,14 +29,20 @@ _WATCHED = (
     "pg_attribute WHERE attrelid = ANY(ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY($3))) AND attnum > 0",
     "pg_publication WHERE pubname = $4",
     f"pg_publication_rel WHERE prpubid = {_PUBLICATION}",
-    # A transaction's own snapshot would not show a new security label, nor a new membership of a labelled role.
+    # A transaction's own snapshot would not show a new security label.
     "pg_seclabel",
     "pg_shseclabel",
-    "pg_auth_members WHERE EXISTS (SELECT FROM pg_shseclabel)",
+    # Whose privileges a role has.
+    "pg_auth_members",
+    "pg_database WHERE datname = current_database()",
     # What the names in a statement may mean.
     "pg_namespace",
-    *(f"pg_{kind} WHERE oid >= {FIRST_NORMAL_OID}" for kind in ("proc", "operator", "cast", "collation")),
+    *(f"pg_{kind} WHERE oid >= {FIRST_NORMAL_OID}" for kind in ("operator", "cast", "collation")),
+    "pg_proc WHERE xmin <> '1'",  # The users' functions, and each built-in one that a GRANT or a REVOKE has touched.
 )
+# Only a superuser can read the versions of roles.
+_UNUSUAL_ROLES = """ARRAY(SELECT (oid, rolsuper, rolbypassrls, rolinherit) FROM pg_roles
+    WHERE rolsuper OR rolbypassrls OR NOT rolinherit ORDER BY oid)"""
 _WATCHED_FROM_15 = (f"pg_publication_namespace WHERE pnpubid = {_PUBLICATION}",)
 _PLANNING = {"plan_cache_mode": "force_generic_plan", "random_page_cost": "1", "max_parallel_workers_per_gather": "0"}
 _PAGE_HEADER, _SEGMENT_HEADER = 24, 40
@@ -146,7 +152,7 @@ class CatalogWatch:
 def _reading_sql(major: int) -> str:
     """The query for a reading. Its snapshot is taken before the log's positions are read."""
     watched = _WATCHED + _WATCHED_FROM_15 * (major >= 15)
-    versions = ", ".join(f"ARRAY(SELECT xmin FROM {rows})" for rows in watched)
+    versions = ", ".join(f"ARRAY(SELECT xmin FROM {rows})" for rows in watched) + f", {_UNUSUAL_ROLES}"
     positions = ", ".join(
         f"CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_{kind}_lsn() END" for kind in ("insert", "flush")
     )

@@ -1,7 +1,7 @@
 """One seed's schema, data, caches and queries."""
 
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, tee
 
 from tests.random_world.caches import Cache, random_cache
 from tests.random_world.comparisons import random_comparison
@@ -35,6 +35,7 @@ class World:
     queries: list[Query]
     calling: list[Query]  # Some of those again, respelled to call functions.
     comparing: list[Query]
+    revised: dict[Query, Query]  # For some of all those, the same with other constants.
 
     def constructs(self, many=CONSTRUCTS_PER_WORLD):
         """Further queries, each with a part that stays in the finish."""
@@ -62,22 +63,30 @@ def random_world(seed, queries):
     if is_large or dice.chance(0.5):
         setup.append(f"ANALYZE {', '.join(table.name for table in schema.tables)}")
     caches = [random_cache(dice, schema, f"{name}_{letter}") for letter in dice.weighted({"a": 3, "ab": 1})]
-    asked = list(islice(_queries(dice, schema, caches, time_zone), queries))
+    revised = {}
+    asked = list(islice(_queries(dice, schema, caches, time_zone, revised), queries))
     setup += [view for query in asked for view in query.views]
     functions, calling = through_functions(Dice(f"functions {seed}"), asked)
     others = Dice(f"comparisons {seed}")
     numbers, many = count(_FIRST_COMPARISON), _COMPARISONS[is_large]
-    comparing = [random_comparison(others, schema, others.choice(caches), time_zone, numbers) for _ in range(many)]
+    comparing = []
+    for _ in range(many):
+        cache, twin = others.choice(caches), others.twin(len(comparing))
+        numbers, own_numbers = tee(numbers)
+        comparing.append(random_comparison(others, schema, cache, time_zone, numbers))
+        revised[comparing[-1]] = random_comparison(twin, schema, cache, time_zone, own_numbers)
+    revised = {query: other for query, other in revised.items() if other != query and not other.views}
     setup += functions + [view for query in comparing for view in query.views]
-    return World(name, schema, is_large, time_zone, setup, caches, asked, calling, comparing)
+    return World(name, schema, is_large, time_zone, setup, caches, asked, calling, comparing, revised)
 
 
-def _queries(dice, schema, caches, time_zone):
+def _queries(dice, schema, caches, time_zone, revised):
     """Some come again with other constants, as a dashboard's do, and may then take over the first one's plan."""
     for first_number in count(100, 100):
         cache, twin = dice.choice(caches), dice.twin(first_number)
-        yield (query := random_query(dice, schema, cache, time_zone, count(first_number)))
-        if not query.views and dice.chance(REPEAT_CHANCE):
-            again = random_query(twin, schema, cache, time_zone, count(first_number))
-            if again != query and not again.views:
-                yield again
+        query = random_query(dice, schema, cache, time_zone, count(first_number))
+        revised[query] = again = random_query(twin, schema, cache, time_zone, count(first_number))
+        yield query
+        if not query.views and dice.chance(REPEAT_CHANCE) and again != query and not again.views:
+            revised[again] = query
+            yield again

@@ -21,12 +21,12 @@ class Database:
     it falls back to PostgreSQL on any failure, so a crash need not show in any answer.
     """
 
-    def __init__(self, server, data_dir, *proxy_args, name=None):
+    def __init__(self, server, data_dir, *proxy_args, name=None, by_way_of=None):
         self.server = server
         self.name = name or f"test_{next(_serial)}"
         self.url = server.url(self.name, "postgres")
         self.data_dir = data_dir
-        self.proxy = Proxy(self.url, data_dir, *proxy_args)
+        self.proxy = Proxy((by_way_of or server).url(self.name, "postgres"), data_dir, *proxy_args)
 
     def __enter__(self):
         with ExitStack() as self._cleanup:

@@ -30,7 +30,7 @@ def bind_table_function(context: Context, node: pg.RangeFunction, scope: Scope) 
         return None
     if not any(each.user_defined for each in overloads.anywhere(strings(written.func_call.funcname)[-1])):
         return None
-    call = replace(context.expressions(scope), slots={} if context.in_view else context.slots).bind(written)
+    call = context.expressions(scope).bind(written)
     call = call.call if isinstance(call, SetCall) else call
     caller = Inference(overloads, call, overloads.parameter_types)
     candidates = caller.functions(call) if isinstance(call, Call) else []

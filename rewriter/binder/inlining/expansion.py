@@ -80,7 +80,7 @@ class Expansion:
     query: Query
     defaults: tuple[Expr | None, ...]
     effects: Effects
-    fixed_slots: set[int]  # The statement's literals that a generic plan must not swap. Filling adds to them.
+    fixed_slots: set[int]  # The statement's literals that must not be opened. Filling adds to them.
 
     @property
     def has_one_row(self) -> bool:
@@ -125,7 +125,7 @@ class Expansion:
             parameter = Parameter(number)
             if uses[parameter] != 1 and contains(Query, value):
                 raise unsupported("Inlining a call that would repeat or drop a subquery")
-            # A generic plan may swap a literal only in a filter, and only if no copy of it has been folded away.
+            # A literal may be opened only in a filter, and only if no copy of it has been folded away.
             if uses[parameter] != filtering[parameter] or (text_of(value) and uses[parameter] > 1):
                 self.fixed_slots.update(x.slot for x in walk(value) if isinstance(x, Literal) and x.slot is not None)
             values[parameter] = value

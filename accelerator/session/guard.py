@@ -1,0 +1,120 @@
+"""The guard: one statement that stands in for the probe, for a plan that the same kind of session has been allowed.
+
+It takes the original's locks, reads the snapshot, and raises unless all is as the probe found it. PostgreSQL then skips
+the rest of the batch, so no partial row is sent to a session whose role may not read all that the caches hold.
+What it does not read is in the catalog watch's fingerprint, which is compared before any row is let go.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from accelerator.interface import Request
+from accelerator.session.probe import SESSION_SETTINGS, Probe
+from catalog.labels import ANY_LABEL_SQL
+from catalog.privileges import readable_tables_sql
+from catalog.sql import with_builtin_operators
+from catalog.tables import Table, quote_identifier
+from pgwire.batch import Batch, Reply
+from pgwire.frontend import STATEMENT, Bind, describe
+from pgwire.values import array_literal
+from rewriter.logical.deparse import quote_literal
+from store.postgres.snapshot import SNAPSHOT_SQL
+
+CHANGED = "pgwide: the session or the catalog has changed, so the statement is checked in full"
+
+_NAME, _TEXT, _NAMES, _TEXTS, _OIDS, _RELATIONS = 19, 25, 1003, 1009, 1028, 2210  # The OIDs of these types.
+_TYPES = (_TEXTS, _TEXTS, _NAME, _NAMES, _RELATIONS, _RELATIONS, _OIDS, _TEXTS)
+_TESTS = (
+    "ARRAY(SELECT pg_catalog.current_setting(pg_catalog.unnest($1), true)) = $2",
+    "current_user = $3",
+    "pg_catalog.current_schemas(true) = $4",
+    "pg_catalog.pg_current_xact_id_if_assigned() IS NULL",
+    "$5 = $6",  # The names are looked up as the first is read, which is after the locks are taken.
+    f"{readable_tables_sql('$7', '$8')} = $7",
+    f"NOT {ANY_LABEL_SQL}",
+)
+_IS_NOT_REPLACED = "NOT EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE (name = $9) AND from_sql)"
+_OF_RELATIONS = {
+    "pg_class": "oid",
+    "pg_attribute": "attrelid",
+    "pg_rewrite": "ev_class",
+    "pg_constraint": "conrelid",
+    "pg_index": "indrelid",
+    "pg_inherits": "inhparent",
+}
+_OF_VIEWS = ("pg_class", "pg_attribute", "pg_rewrite")
+
+
+class Watched(NamedTuple):
+    """What a plan rests on besides the caches' own tables. The guard compares the versions of its catalog rows."""
+
+    views: frozenset[int] = frozenset()
+    tables: frozenset[int] = frozenset()
+    functions: frozenset[int] = frozenset()
+    types: frozenset[str] = frozenset()
+
+    @property
+    def versions_sql(self) -> str:
+        """An expression that any DDL, GRANT or REVOKE on these changes. Its operators are still to be qualified."""
+        relations = self.views | self.tables
+        rows = [(name, key, relations if name in _OF_VIEWS else self.tables) for name, key in _OF_RELATIONS.items()]
+        selects = [
+            f"SELECT xmin FROM pg_catalog.{name} WHERE {key} = ANY({_array(sorted(map(str, listed)))})"
+            for name, key, listed in (*rows, ("pg_proc", "oid", self.functions), ("pg_type", "typname", self.types))
+            if listed
+        ]
+        return f"pg_catalog.md5(ARRAY({' UNION ALL '.join(selects)})::pg_catalog.text)"
+
+
+class Named(NamedTuple):
+    """What a statement's names meant when it was planned."""
+
+    relations: Mapping[str, int]  # In the order of the text, and then those in functions' bodies.
+    watched: Watched
+    has_partitions: bool
+
+
+class Guard(NamedTuple):
+    sql: bytes
+    values: tuple[bytes | None, ...]
+
+    @classmethod
+    def of(cls, probe: Probe, named: Named, cached: Mapping[int, Table], versions: str, *, is_named: bool) -> "Guard":
+        """The guard for what a probe found. `versions` are those of the watched rows, as they were before it."""
+        tests = [*_TESTS, *[_IS_NOT_REPLACED] * is_named]
+        tests += [f"{named.watched.versions_sql} = {quote_literal(versions)}"] if any(named.watched) else []
+        passes = with_builtin_operators(" AND ".join(f"({each})" for each in tests))
+        verdict = f"pg_catalog.boolin(pg_catalog.textout(CASE WHEN {passes} THEN 'true' ELSE '{CHANGED}' END))"
+        # Nothing reads the CTE, so PostgreSQL locks its relations and does not plan it.
+        locked = ", ".join(f"{name} AS r{number}" for number, name in enumerate(named.relations))
+        arrays = (
+            (SESSION_SETTINGS, probe.state.settings),
+            (probe.schemas, list(named.relations), list(map(str, named.relations.values()))),
+            (list(map(str, cached)), [quote_identifier(table.schema) for table in cached.values()]),
+        )
+        settings, names, tables = (tuple(map(array_literal, each)) for each in arrays)
+        sql = f"WITH locked AS (SELECT FROM {locked}) SELECT {SNAPSHOT_SQL}, {verdict}"
+        return cls(sql.encode(), (*settings, probe.role.encode(), *names, *tables))
+
+    def queue(self, batch: Batch, request: Request) -> tuple[Reply, Reply | None]:
+        """Queue the guard. Its reply has the snapshot, and the other describes the client's prepared statement."""
+        name = request.prepared_as
+        prepared = None if name is None else batch.add(describe(STATEMENT, name))
+        types, values = ((*_TYPES, _TEXT), (*self.values, name)) if name else (_TYPES, self.values)
+        return batch.run(self.sql, types, Bind(values=values)), prepared
+
+
+@dataclass(slots=True, eq=False)
+class Permit:
+    """That a probe has allowed a compiled plan, to sessions in one state, under one version of the catalog."""
+
+    probe: Probe
+    guard: Guard
+    catalog_version: Hashable
+    misses: int = 0  # How often in a row running the engine first has been in vain.
+    pause: int = 0  # For how many more statements that is not tried.
+
+
+def _array(elements: list[str]) -> str:
+    return quote_literal(array_literal(elements).decode())
