@@ -21,8 +21,9 @@ from rewriter.logical.nodes import (
     Select,
     String,
     Syntax,
+    Volatile,
 )
-from rewriter.logical.trees import builtin, conjuncts, contains, rebuild_below, refs
+from rewriter.logical.trees import builtin, conjuncts, contains, nodes_of, rebuild_below, refs
 from rewriter.logical.types import likely_type
 from rewriter.normalize.context import Context
 
@@ -83,13 +84,18 @@ def coarsen_to_char(node: Node, context: Context) -> Node:
 def _in_one_week(time: Expr, format_: str) -> Expr | None:
     """A time in the week from Monday 2001-01-01 that prints alike, if the format shows no more than that."""
     shown = {_RECURRING.get(word.removeprefix("FM").removeprefix("TM")) for word in re.findall(r"[^ :,/-]+", format_)}
-    if not shown or None in shown:
+    if not shown or None in shown or (len(shown) > 1 and not _can_repeat(time)):
         return None
     day, hour, minute = (
         Cast(builtin("extract", String(field), time), INT4.name) if field in shown else Number(first)
         for field, first in (("isodow", "1"), ("hour", "0"), ("minute", "0"))
     )
     return builtin("make_timestamp", Number("2001"), Number("1"), day, hour, minute, Number("0"))
+
+
+def _can_repeat(time: Expr) -> bool:
+    """Whether a time may be named once for each field. A `to_char` within it would multiply its own time again."""
+    return not (contains(Volatile | Query, time) or any(each.name == "to_char" for each in nodes_of(Call, time)))
 
 
 def case_to_filter(select: Select, context: Context) -> Select:

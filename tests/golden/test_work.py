@@ -66,7 +66,14 @@ def test_a_cte_with_several_readers_is_reduced_once():
 
 
 @pytest.mark.parametrize(
-    "step", ["round(@ / 3, 2)", "nullif(greatest(@, 1), 2)", "(@ BETWEEN 0 AND 1)::int", "(SELECT @ GROUP BY 1)"]
+    "step",
+    [
+        "round(@ / 3, 2)",
+        "nullif(greatest(@, 1), 2)",
+        "(@ BETWEEN 0 AND 1)::int",
+        "(SELECT @ GROUP BY 1)",
+        "length(to_char(to_timestamp(@), 'HH24:MI'))",
+    ],
 )
 def test_an_operand_that_is_repeated_does_not_double_the_work_at_each_level(step):
     def work(depth):

@@ -27,6 +27,7 @@ def test_above_the_grouping(db, sql):
         f"SELECT count(*) {GROUPS} HAVING count(*) > random() * 100",
         "SELECT count(*) FROM trip GROUP BY trip_id, km, day ORDER BY count(*), random() LIMIT 3",
         "SELECT count(*), random() FROM trip WHERE false",
+        f"SELECT car_id, to_char(to_timestamp(random() * 1e9), 'Dy HH24:MI') {GROUPS} ORDER BY 1",
     ],
 )
 def test_it_draws_the_same_numbers(db, sql):
