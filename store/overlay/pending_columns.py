@@ -1,7 +1,6 @@
 """Pending rows as the kernel's vectors. A value is parsed once, when a query first reads its column."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy
 
@@ -9,7 +8,7 @@ from catalog.types import Kind
 from rewriter.physical.nodes import PhysicalType, Stored
 from rewriter.physical.parameters import Arguments
 from store.kernel.texts import parsed
-from store.kernel.vectors import Array, Batch, Vector, concatenated, family
+from store.kernel.vectors import Batch, Vector, concatenated, family
 from store.maintenance.decode import Row
 from store.schema.column_profile import widened
 from store.schema.layout import ColumnPart, Layout
@@ -21,41 +20,31 @@ class Misfit(Exception):
     """A value is outside the physical type that the query was planned for."""
 
 
-class _Column(NamedTuple):
-    vector: Vector  # With NULL for each misfit.
-    misfits: list[int]
-
-
 class PendingColumns:
     """The wide table's columns, for a list of rows that only grows."""
 
     def __init__(self, layout: Layout) -> None:
         self.rows: list[Parts] = []
         self.layout = layout
-        self._columns: dict[Stored, _Column] = {}
+        self._vectors: dict[Stored, Vector] = {}
+        self._misfits: set[Stored] = set()
 
     def batch(self, numbers: Sequence[int], columns: Sequence[Stored], arguments: Arguments) -> Batch:
-        """These columns of these rows. Reading one raises Misfit if it has such a value."""
+        """These columns of these rows. Reading one raises Misfit if any pending row has such a value in it."""
         rows, by_name = numpy.array(numbers, numpy.intp), {column.name: column for column in columns}
-        return Batch(len(rows), lambda name: self._read(by_name[name], rows), arguments)
+        return Batch(len(rows), lambda name: self._vector(by_name[name]).take(rows), arguments)
 
-    def _read(self, column: Stored, rows: Array) -> Vector:
-        known = self._columns.get(column)
-        start = len(known.vector.values) if known else 0
+    def _vector(self, column: Stored) -> Vector:
+        known = self._vectors.get(column)
+        start = len(known.values) if known else 0
         if not known or start < len(self.rows):
-            texts = self._texts(column.name, self.rows[start:])
-            unfit = _unfit(texts, column.physical)
-            vector = parsed([None if text in unfit else text for text in texts] if unfit else texts, column.physical)
-            misfits = [at for at, text in enumerate(texts, start) if text in unfit] if unfit else []
-            known = (
-                _Column(concatenated([known.vector, vector]), known.misfits + misfits)
-                if known
-                else _Column(vector, misfits)
-            )
-            self._columns[column] = known
-        if known.misfits and numpy.isin(known.misfits, rows).any():
-            raise Misfit
-        return known.vector.take(rows)
+            texts = None if column in self._misfits else self._texts(column.name, self.rows[start:])
+            if texts is None or not _fit(texts, column.physical):
+                self._misfits.add(column)
+                raise Misfit
+            added = parsed(texts, column.physical)
+            known = self._vectors[column] = concatenated([known, added]) if known else added
+        return known
 
     def _texts(self, name: str, rows: Sequence[Parts]) -> list[str | None]:
         _, role, source, part = self.layout.outputs[name]
@@ -68,12 +57,10 @@ class PendingColumns:
         return texts
 
 
-def _unfit(texts: Sequence[str | None], physical: PhysicalType) -> set[str]:
-    """The texts that would make a merge widen the physical type."""
+def _fit(texts: Sequence[str | None], physical: PhysicalType) -> bool:
+    """Whether a merge of these texts would leave the physical type as it is."""
     if family(physical) in (Kind.TEXT, Kind.BOOLEAN):
-        return set()
+        return True
     zero = "0.0" if physical.kind is Kind.FLOAT else None  # As DuckDB prints it, in a row that was read from a mirror.
-    distinct, fitting = [text for text in set(texts) if text is not None and text != zero], widened(physical, [])
-    if widened(physical, distinct) == fitting:
-        return set()
-    return {text for text in distinct if widened(physical, [text]) != fitting}
+    distinct = [text for text in set(texts) if text is not None and text != zero]
+    return widened(physical, distinct) == widened(physical, [])
