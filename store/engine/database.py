@@ -44,7 +44,7 @@ _BATCH_ROWS = 256
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
-    "build_side_probe_side join_filter_pushdown top_n common_subexpressions"
+    "join_order build_side_probe_side join_filter_pushdown top_n common_subexpressions"
 )
 _MAINTENANCE_THREADS = 4
 # The text of these may hold a row's values or a query's literals, which logs and SHOW CACHES must not.
