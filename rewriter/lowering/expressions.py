@@ -49,6 +49,7 @@ from rewriter.lowering.domain_lookup import Domain
 from rewriter.lowering.session_inputs import COMPARISONS, CONTAINMENTS, Reading, SessionInputs
 from rewriter.lowering.text import casts, strings
 from rewriter.lowering.text import rules as text_rules
+from rewriter.lowering.text_names import TAKING_TEXT
 from rewriter.lowering.varying import with_parameters
 from rewriter.physical import calendar, decimals, doubles
 from rewriter.physical.arithmetic import Typed
@@ -341,6 +342,8 @@ class Lowering:
     def from_table(self, key: str | Syntax, args: Sequence[Expr]) -> Scalar:
         """The first entry that implements `key` and takes these operands, if its exactness condition holds."""
         values = [Value(a.value, PhysicalType(TEXT)) if isinstance(a, String) else self.scalar(a) for a in args]
+        if key in TAKING_TEXT:
+            values = list(map(strings.unpadded, values))
         for op in (op for op in Op if op.value.implements == key):
             entry, pairs = op.value, list(zip(op.value.operands(len(values)) or (), values, strict=False))
             if pairs and all(value.physical.kind in operand.kinds for operand, value in pairs):

@@ -96,6 +96,7 @@ INTEGER, DOUBLE = Operand({Kind.INTEGER}), Operand({Kind.FLOAT})
 EXACT, NUMBER = Operand({Kind.INTEGER, Kind.NUMERIC}), Operand({Kind.INTEGER, Kind.NUMERIC, Kind.FLOAT})
 OPAQUE = Operand({Kind.OPAQUE})
 _LONGEST = 1 << 30  # No text has more bytes.
+_UNPADDED = ("substr(padded, 2, 3)", "right(padded, 2)", "length(padded)", "upper(padded)", "strpos(phrase, padded)")
 _CHECKED_TEXT = "invoke(lambda t: CASE WHEN NOT regexp_full_match(t, {1}) THEN '?' ELSE t END, {0})"
 _DAY_ZERO = "DATE '0001-01-01'"
 
@@ -191,7 +192,7 @@ class Op(Enum):
     TRIM_LEFT = TextEntry((STRING, STRING), TEXT, "ltrim({args})", implements="ltrim",
         examples=("ltrim(phrase)", "ltrim(phrase, word)", "trim(LEADING 'e' FROM phrase)"))
     TRIM_RIGHT = TextEntry((STRING, STRING), TEXT, "rtrim({args})", implements="rtrim",
-        examples=("rtrim(phrase)", "rtrim(phrase, word)", "trim(TRAILING '😀a' FROM phrase)"))
+        examples=("rtrim(phrase)", "rtrim(phrase, word)", "trim(TRAILING '😀a' FROM phrase)", *_UNPADDED))
     SPLIT_ELEMENT = TextEntry((STRING, constant(STRING), constant(INTEGER)), TEXT,
         "string_split(nullif({0}, ''), {1})[{2}]")
     """Like `SPLIT_PART`, but NULL where there is no such part."""

@@ -367,6 +367,9 @@ def _in_order(op: Op, tests: Sequence[str]) -> str:
 def _shortcut(operation: Operation) -> str | None:
     """The SQL of a combination of operations that DuckDB has one faster function for, if this is one."""
     match operation:
+        case Operation(Op.TRIM_RIGHT, (Stored(name) as text, Value(" "))) if not isinstance(text, Coded):
+            name = quote_identifier(name)  # Most values fill their char(n), and the test costs a fifth of trimming.
+            return f"CASE WHEN suffix({name}, ' ') THEN rtrim({name}, ' ') ELSE {name} END"
         case Operation(Op.NOT, (Operation(Op.IS_DISTINCT, args),)):  # Only so spelled is it a hash join.
             left, right = map(key_sql if _are_coded_alike(args) else scalar_sql, args)
             return f"({left} IS NOT DISTINCT FROM {right})"

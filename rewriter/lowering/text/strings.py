@@ -25,11 +25,11 @@ _MOST_ELEMENTS = 30
 def function(lowering: Context, name: str, args: Sequence[Expr]) -> Scalar:
     match name, args:
         case "lower" | "upper", (arg,):
-            return recased(lowering, name, operand(lowering, arg))
+            return recased(lowering, name, _text_argument(lowering, arg))
         case "btrim" | "ltrim" | "rtrim", (arg,):
             args = arg, String(" ")
         case "substring" | "substr", (arg, *limits) if len(limits) in (1, 2):
-            return _substring(operand(lowering, arg), *map(lowering.scalar, limits))
+            return _substring(_text_argument(lowering, arg), *map(lowering.scalar, limits))
         case "||", (_, _):
             values = [_literal_or_scalar(lowering, arg) for arg in args]
             require(any(each.physical.kind is Kind.TEXT for each in values), OTHER_TYPES)
@@ -87,6 +87,14 @@ def operand(lowering: Context, expr: Expr) -> Scalar:
     value = _literal_or_scalar(lowering, expr)
     require(value.physical.kind is Kind.TEXT, OTHER_TYPES)
     return value
+
+
+def unpadded(value: Scalar) -> Scalar:
+    """A value as a function that takes text gets it: a char(n) loses its trailing spaces."""
+    if value.physical.kind is not Kind.CHAR or isinstance(value, Value):
+        return value
+    physical = PhysicalType(replace(TEXT, collation=value.physical.type.collation))
+    return Operation(Op.TRIM_RIGHT, (value, text(" ")), physical)
 
 
 def constant(lowering: Context, expr: Expr) -> str | int:
@@ -149,6 +157,12 @@ def chosen_type(values: Sequence[Scalar]) -> PhysicalType:
 
 def _literal_or_scalar(lowering: Context, expr: Expr) -> Scalar:
     return text(expr.value) if isinstance(expr, String) else lowering.scalar(expr)
+
+
+def _text_argument(lowering: Context, expr: Expr) -> Scalar:
+    value = unpadded(_literal_or_scalar(lowering, expr))
+    require(value.physical.kind is Kind.TEXT, OTHER_TYPES)
+    return value
 
 
 def _substring(value: Scalar, start: Scalar, length: Scalar | None = None) -> Scalar:
