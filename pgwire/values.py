@@ -46,11 +46,19 @@ def decode_array(data: bytes) -> tuple[int, list[bytes | None]]:
     return element_type, elements
 
 
+class Elements(Sequence[str | None]):
+    """An array's elements, from a source that has made their `array_literal` already."""
+
+    literal: bytes
+
+
 def array_literal(elements: Sequence[str | None]) -> bytes:
     """The text form of a one-dimensional array. Every element is quoted, so none can be misread.
 
     No text holds a NUL, so it can separate the elements while they are escaped all at once.
     """
+    if isinstance(elements, Elements):
+        return elements.literal
     if not elements:
         return b"{}"
     joined = "\0".join([element or "" for element in elements])

@@ -11,6 +11,7 @@ from rewriter.physical.clustering import BLOCK_ROWS
 from rewriter.physical.documents import with_paths_below
 from rewriter.physical.nodes import EngineQuery, Nested
 from rewriter.physical.parameters import Arguments, bound
+from store.backends.shortcuts import shortened
 from store.engine import dialect
 from store.engine.database import Columns, Job, ResultTooLarge, Rows, Session, count, registered
 from store.engine.standard_sql import Portable
@@ -89,6 +90,9 @@ class EmbeddedBackend(Backend):
         if shreds := tuple(each.layout.shreds for each in versions if each.layout.shredded):
             query = _on_shreds(query, shreds)
         return self.engine.fetch(query, max_rows, guard_of(versions), sources)
+
+    def shortened(self, query: EngineQuery, layout: Layout) -> EngineQuery:
+        return shortened(query, layout)
 
     def explain(self, versions: Sequence[CacheVersion], query: EngineQuery) -> tuple[str, str, str | None]:
         return dialect.query_sql(query), "duckdb", None

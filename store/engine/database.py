@@ -23,13 +23,14 @@ import pyarrow
 from rewriter.logical.deparse import quote_literal
 from rewriter.physical.clustering import BLOCK_ROWS
 from rewriter.physical.nodes import EngineQuery, Output
+from store.engine.arrow_columns import ArrowColumn, record_batches, texts_of
 from store.engine.dialect import query_sql
 from store.engine.dictionary import Coded
 from store.engine.standard_sql import Relations
 
 Session: TypeAlias = duckdb.DuckDBPyConnection
 Result = TypeVar("Result")
-Columns = list[tuple[str | None, ...]]
+Columns = Sequence[Sequence[str | None]]
 _Tuples = list[tuple[Any, ...]]
 
 MAX_RESULT_CHARACTERS = 16 << 20
@@ -41,6 +42,7 @@ _QUERY_THREADS = 8  # More than the cores, so that a few heavy queries leave roo
 _HAND_OVER_SECONDS = 0.0005
 _IDLE_WAIT_SECONDS = 1
 _BATCH_ROWS = 256
+_FEW_ROWS = 1_000  # Up to here, making a string of each cell costs less than the second binding that Arrow needs.
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
     "expression_rewriter filter_pushdown unused_columns column_lifetime statistics_propagation in_clause "
@@ -126,6 +128,7 @@ class Engine:
         self._idle: list[Session] = []
         self._lent = 0
         self._statements: dict[Hashable, duckdb.Statement] = {}
+        self._long_results: set[int] = set()  # Hashes of the outputs whose last result had more than _FEW_ROWS.
         # Queries, loading and maintenance have threads of their own, so that none waits behind another.
         self.readers = QueryPool(_QUERY_THREADS, "engine-query")
         self.loader = ThreadPoolExecutor(1, "engine-load")
@@ -144,8 +147,8 @@ class Engine:
     ) -> "Job[Columns]":
         def run(session: Session) -> Columns:
             with registered(session, {name: each for rows in sources.values() for name, each in rows.inputs.items()}):
-                session.execute(self._parsed(query, guard, {name: r.sql for name, r in sources.items()}, session))
-                return fetch_columns(session, query, max_rows)
+                statement = self._parsed(query, guard, {name: r.sql for name, r in sources.items()}, session)
+                return self._columns(session, statement, query, max_rows)
 
         has_idle_thread = self.readers.has_idle_thread and bool(self._idle)
         job = self.readers.admit(self.connection, run)
@@ -188,6 +191,18 @@ class Engine:
     async def release_memory(self) -> None:
         """Give the system what finished work has freed, and the C library would keep."""
         await self._loop.run_in_executor(self.loader, pyarrow.system_memory_pool().release_unused)
+
+    def _columns(self, session: Session, statement: duckdb.Statement, query: EngineQuery, max_rows: int) -> Columns:
+        """Run a query, through Arrow if the last one with these outputs had many rows."""
+        if (key := hash(query.outputs)) in self._long_results:
+            columns = _arrow_columns(session.sql(statement), query.outputs, max_rows)
+        else:
+            columns = fetch_columns(session.execute(statement), query, max_rows)
+        if len(columns[0]) <= _FEW_ROWS:
+            self._long_results.discard(key)
+        else:
+            self._long_results = {key, *(self._long_results if len(self._long_results) < _KEPT_STATEMENTS else ())}
+        return columns
 
     def _parsed(
         self, query: EngineQuery, guard: str | None, relations: Relations, session: Session
@@ -350,6 +365,19 @@ def fetch_columns(session: Session, query: EngineQuery, max_rows: int) -> Column
         for column, part in zip(columns, parts, strict=True):
             column += part
     return list(map(tuple, columns))
+
+
+def _arrow_columns(relation: duckdb.DuckDBPyRelation, outputs: Sequence[Output], max_rows: int) -> Columns:
+    """Like `fetch_columns`. It takes a relation, as a statement's result would be made whole before Arrow gets any."""
+    columns: list[list[Any]] = [[] for _ in outputs]
+    size = 0
+    for batch in record_batches(relation, VECTOR_ROWS):
+        for parts, texts in zip(columns, map(texts_of, outputs, batch.columns), strict=True):
+            parts.append(texts)
+            size += texts.nbytes - 4 * len(texts)  # Less the offsets.
+        if (max_rows := max_rows - batch.num_rows) < 0 or size > MAX_RESULT_CHARACTERS:
+            raise ResultTooLarge
+    return list(map(ArrowColumn, outputs, columns))
 
 
 def _batches(session: Session, max_rows: int) -> Iterator[_Tuples]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, count, repeat
 
+import pyarrow
+
 from rewriter.logical.deparse import quote_literal
 from rewriter.physical.nodes import COMPARE, OneOf, Op, Operation, Scalar, Stored, Value
 
@@ -26,6 +28,10 @@ class Dictionary:
     @cached_property
     def known(self) -> frozenset[str]:
         return frozenset(self.values)
+
+    @cached_property
+    def array(self) -> "pyarrow.StringArray":
+        return pyarrow.array(self.values, pyarrow.string())
 
     @cached_property
     def _codes(self) -> dict[str, int]:

@@ -75,6 +75,10 @@ class Backend(ABC):
     async def finish_build(self, version: CacheVersion) -> None:
         await self.engine.checkpoint()
 
+    def shortened(self, query: EngineQuery, layout: Layout) -> EngineQuery:
+        """A query with the same rows, as the backend reads them fastest from this layout's stored tables."""
+        return query
+
     @abstractmethod
     def fetch(
         self,

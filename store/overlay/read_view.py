@@ -46,7 +46,7 @@ class Fetch:
                 if version.is_overtaken(error):
                     raise Overtaken(version) from error
             raise
-        return [a + b for a, b in zip(columns, self.extra, strict=True)] if self.extra else columns
+        return [(*a, *b) for a, b in zip(columns, self.extra, strict=True)] if self.extra else columns
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,16 +81,17 @@ class ReadView:
     async def distinct_values(self, domain: EngineQuery) -> Columns:
         """A domain's distinct values, in visible rows only, as the client's session is shown them."""
         fold, known = await self.fold(domain), self.version.distinct_values
+        added: Columns
         if fold and fold.removed:
             columns, added = await (await fetch([self], domain, _MAX_DISTINCT_VALUES)).result(), []
         else:
             if domain not in known:
-                known[domain] = await _start_on([self], domain, _MAX_DISTINCT_VALUES, {}).result()
+                known[domain] = list(map(tuple, await _start_on([self], domain, _MAX_DISTINCT_VALUES, {}).result()))
             columns, added = known[domain], fold.partial_rows() if fold else []
         if not fold:
             return columns
         rows = dict.fromkeys([*zip(*columns, strict=True), *zip(*added, strict=True)])
-        return list(zip(*rows, strict=True)) or columns
+        return list(zip(*rows, strict=True)) or [() for _ in columns]
 
 
 async def fetch(views: Iterable[ReadView], query: EngineQuery, max_rows: int, arguments: Arguments = ()) -> Fetch:
@@ -137,4 +138,6 @@ def _started(
     is_local = not backend.least_seconds(versions, query.tables)
     if is_local and (job := backend.residents.fetch(versions[0], query, max_rows, arguments)):
         return Fetch(versions, query, job, arguments, is_in_memory=True)
+    for layout in (version.layout for version in versions if version.layout.table not in rows):
+        query = backend.shortened(query, layout)
     return Fetch(versions, query, backend.fetch(versions, query, max_rows, rows, arguments), arguments)
