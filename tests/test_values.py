@@ -126,3 +126,20 @@ def test_a_case_insensitive_collation_is_left_to_postgres(db):
     for condition in ("folded = 'ann'", "plain = 'ann' COLLATE ci", "plain = 'ann'::ci_text", "plain = who()"):
         assert db.check(f"SELECT count(*) FROM t WHERE {condition}").text == [("2",)]
     assert db.check("SELECT count(*) FROM t GROUP BY folded").text == [("2",)]
+
+
+def test_a_time_of_another_type_is_converted_though_the_first_needed_no_conversion(db):
+    """In London's winter, and at the start of 2000, two types of time are held as the same number."""
+    db.direct.must("""
+        CREATE TABLE visit AS SELECT t AS local, t::date AS day
+        FROM generate_series(timestamp '2024-01-01', '2024-08-01', '50 min') t; ANALYZE visit""")
+    db.proxied.must("CREATE CACHE visits FOR TABLE visit")
+    for client in (db.direct, db.proxied):
+        client.must("SET TimeZone = 'Europe/London'")
+    for condition, first in (
+        ("local >= timestamptz '{}'", "2024-01-10"),
+        ("local >= date '{}'", "2000-01-01"),
+        ("day < timestamp '{}'", "2000-01-01"),
+    ):
+        for value in (first, "2024-07-10"):
+            db.check(f"SELECT count(*) FROM visit WHERE {condition.format(value)}")

@@ -169,5 +169,6 @@ def _text(inputs: SessionInputs, compared_with: Type, written: bytes) -> Datum:
 
 
 def _evaluated(type_oid: int, compared_with: Type, constant: Constant) -> Datum:
+    """None for a constant of another kind. It needs converting, even if that has left its sample as it was."""
     value = listed_value(constant, compared_with) if constant.type_oid == type_oid else None
-    return value.value if value else None
+    return value.value if value and value.physical.kind is compared_with.kind else None
