@@ -26,6 +26,7 @@ from accelerator.session.finish import Finish
 from accelerator.session.injected import InjectedSession
 from accelerator.session.labels import LabelCheck
 from accelerator.session.probe import Probe, glance, probe
+from accelerator.trials import Overrun, Trials
 from accelerator.verify.sampling import Sampler
 from advisor.advice import Policy
 from advisor.advisor import Advisor
@@ -65,11 +66,13 @@ class Accelerator:
         self._planner = Planner(store)
         self._guarded = GuardedPath(store)
         self._labels = LabelCheck()
+        self._trials = Trials(store)
         self._relayed_times = RelayedTimes()
 
     async def answer(self, client: ClientConnection, request: Request) -> Answer | Declined:
         """Answer a select from a cache, or say why not. Raises PgError if the statement has failed for good."""
         parsed, started, injected = None, time.monotonic(), InjectedSession(client)
+        self._trials.note_statement()
         try:
             parsed = await self._planner.parse(request.sql)
             if self.sampler.draws():
@@ -83,8 +86,12 @@ class Accelerator:
                 )
             constants, wasted = parsed.constants(request), time.monotonic() - started
             history = parsed.shape.histories.of(injected.role or "", self.store.generation)
-            if injected.seconds_left is not None and (record := history.record(constants)):
-                record.failed(refusal, wasted)
+            if record := history.record(constants):
+                self._trials.note_statement(record.postgres_seconds)
+                if injected.seconds_left is not None:
+                    record.failed(refusal, wasted)
+            if isinstance(refusal, Overrun):
+                self._trials.add(refusal.trial)
             # An error's text may quote a value.
             detail = None if refusal.reason is Reason.ERROR else refusal.detail
             miss = Miss(parsed.shape.text, refusal.reason, detail, refusal.hint)

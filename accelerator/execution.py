@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 from accelerator.interface import Cursor, Mode, Request
 from accelerator.plan_cache.compiled import Planned
-from accelerator.routing import FORCED_PATIENCE_SECONDS, MAX_PARTIAL_ROWS, RouteTimes, too_many_rows
+from accelerator.routing import FORCED_PATIENCE_SECONDS, RouteTimes, too_many_rows
 from accelerator.session.facts import whole_numbers
-from accelerator.session.finish import Finish, queue_finish, queue_late_trial, without_nested_loops
+from accelerator.session.finish import Finish, queue_finish, queue_late_trial, with_settings
 from accelerator.session.injected import InjectedSession
 from accelerator.session.probe import Probe
+from accelerator.trials import Overrun, Trial
 from catalog.tables import Table
 from pgwire.batch import OURS
 from pgwire.frontend import BINARY, PORTAL, TEXT, Bind, Parse, close, each_format
 from pgwire.values import array_literal
 from rewriter.ask_first.questions import CHANGED
+from rewriter.cost import MAX_PARTIAL_ROWS
 from rewriter.logical.open_literals import spliced
 from rewriter.lowering.aggregates import ROW_COUNT
 from rewriter.lowering.lookup_sql import LookupResult, answered, lookup_arrays, lookup_sql
@@ -75,6 +77,7 @@ class Terms:
     views: ReadViews
     record: RouteTimes
     waits: bool  # It takes as long as it must, whatever PostgreSQL would.
+    begun: list[tuple[EngineQuery, Arguments]] = field(default_factory=list)  # The engine queries so far.
     _answers: dict[Hashable, Records | None] = field(default_factory=dict)
 
     @property
@@ -119,6 +122,10 @@ class Execution:
             for reduction in self.planned.plan.reductions:
                 results.append(await self._reduced(reduction, int(min(allowance, reduction.max_rows))))
                 allowance -= len(results[-1][1][0])
+        except Refusal as refusal:
+            if refusal.reason is not Reason.OUT_OF_TIME:
+                raise
+            raise Overrun(self._trial(self.planned.plan.reductions[len(results) + 1 :])) from None
         except Unmerged:
             raise Lagging(partial(freshness.settle, self.views, self.planned.plan.caches)) from None
         except Overtaken as overtaken:
@@ -142,11 +149,19 @@ class Execution:
         if redaction := self.planned.redaction:
             await self._check_for_overflow(redaction.overflow_checks(query := bound(query, arguments)))
             query, arguments = redaction.conformed(query), ()
+        self.terms.begun.append((query, arguments))
         async with self.injected.interruptible():
             if reduction.rows_out > _SURELY_TOO_MANY * limit:
                 await self._count_first(query, arguments, limit)
             fetching = await fetch(self.views.by_table.values(), query, limit, arguments)
             return fetching, await self._in_order(await fetching.result())
+
+    def _trial(self, unbegun: Sequence[Reduction]) -> Trial:
+        """A trial of the engine queries so far, and of those others that need nothing more from the session."""
+        later = (
+            (each.query, self.planned.arguments) for each in unbegun if not (each.lookups or self.planned.redaction)
+        )
+        return Trial(self.terms.record, list(self.views.by_table), [*self.terms.begun, *later], self.max_rows)
 
     async def records(self) -> Records | None:
         """Carry out the plan of a question. None if its answer is too large, or would need a guard in a cursor.
@@ -158,7 +173,7 @@ class Execution:
         reduced = await self.reduce()
         batch, sql = self.injected.next_batch, self.finish_sql(fetching for fetching, _ in reduced)
         values = self._with_arrays(column for _, each in reduced for column in each)
-        with self._joining_safely(reduced):
+        with self._kept_in_bounds(reduced):
             reply = batch.run(sql, self.probe.parameter_types, replace(values, result_formats=(BINARY,)))
         await self.injected.send()
         return Records.of(record or b"" for (record,) in reply.rows) if reply.size <= _MOST_ANSWER_BYTES else None
@@ -177,7 +192,7 @@ class Execution:
         small = sum(map(len, columns)) <= _CELLS_ON_THE_LOOP
         values = self._with_arrays(columns) if small else await asyncio.to_thread(self._with_arrays, columns)
         request, types = self.request, self.probe.parameter_types
-        with self._joining_safely(reduced):
+        with self._kept_in_bounds(reduced):
             self.injected.next_batch.add(Parse(OURS, sql, types).encode())
             finish = queue_finish(
                 self.injected.next_batch, request, sql, types, values, reads_postgres=self.planned.reads_postgres
@@ -186,7 +201,7 @@ class Execution:
             trial = finish.trial
             await self.injected.send(last=bool(trial or request.wrapping))
             if trial is None and finish.result.suspended:
-                with self._joining_safely(reduced):
+                with self._kept_in_bounds(reduced):
                     trial = queue_late_trial(self.injected.next_batch, sql, types, values)
             await self.injected.conclude()
             if finish.later and not await self._is_current_at((finish.later.rows[0][0] or b"").decode()):
@@ -213,16 +228,20 @@ class Execution:
         if isinstance(self.request.wrapping, Cursor):
             self.injected.next_batch.add(close(PORTAL, self.request.wrapping.name))
 
-    def _joining_safely(self, reduced: Reduced) -> AbstractContextManager[None]:
-        """Keep nested loops out of a finish in which they could take quadratic time.
+    def _kept_in_bounds(self, reduced: Reduced) -> AbstractContextManager[None]:
+        """Keep nested loops out of a finish in which they could take quadratic time, and end it with the budget.
 
         The settings must not reach a function that could keep or show them.
         """
         plan, rows = self.planned.plan, sum(len(columns[0]) for _, columns in reduced)
-        would_show = self.planned.calls_readers or "current_setting" in plan.finish
-        if would_show or not (plan.joins and plan.joins.are_hashed(rows)):
+        injected, changes = self.injected, dict[str, str]()
+        if self.planned.calls_readers or "current_setting" in plan.finish:
             return nullcontext()
-        return without_nested_loops(self.injected.next_batch, self.probe.settings)
+        if plan.joins and plan.joins.are_hashed(rows):  # The cost of a loop that it cannot avoid would switch JIT on.
+            changes |= {"enable_nestloop": "off", "jit": "off"}
+        if not self.terms.waits and (seconds := self.terms.record.time_to_finish(injected.seconds_spent, rows)):
+            changes |= {"statement_timeout": timeout} if (timeout := injected.timeout_for_postgres(seconds)) else {}
+        return with_settings(injected.next_batch, changes, self.probe.settings)
 
     async def _check_for_outliers(self) -> None:
         if not (redaction := self.planned.redaction):

@@ -18,7 +18,6 @@ from rewriter.planner import Plan
 from rewriter.refusal import Reason, Refusal
 from rewriter.select_planner import Reduction
 
-MAX_PARTIAL_ROWS = cost.MAX_PARTIAL_ROWS
 FORCED_PATIENCE_SECONDS = 10
 
 _COST_SECONDS = 3e-6  # For one of PostgreSQL's planner units.
@@ -38,6 +37,7 @@ _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.025, 2  # Waiting for a cach
 _FREE_FAILURES = {Reason.OUT_OF_TIME: 2} | dict.fromkeys(
     (Reason.TOO_MANY_ROWS, Reason.UNSUPPORTED_SQL, Reason.UNSAFE_FUNCTION, Reason.ORDER_DEPENDENT), 0
 )
+_FINISH_SHARE, _FEW_ROWS = 0.15, 1_000
 _NOTICEABLE = 0.05  # Of PostgreSQL's time. A failure that costs less is not worth avoiding.
 _MOST_SKIPS = 32
 _MOST_SHAPES = 2_000
@@ -92,6 +92,7 @@ class RouteTimes:
     in_postgres: RecentTimes = field(default_factory=RecentTimes)
     in_cache: RecentTimes = field(default_factory=RecentTimes)
     least_in_cache: float = _FIXED_SECONDS  # By its last plan.
+    by_trial: float | None = None  # What a trial has found, until the plan has been timed or has failed.
     failures: _Failures | None = None
 
     @property
@@ -104,8 +105,17 @@ class RouteTimes:
     @property
     def budget(self) -> float:
         """How many seconds an attempt may take. A plan that is known to be the faster gets the time that it needs."""
-        needed = min(_CLEARLY * (self.in_cache.last_known or 0), self.postgres_seconds)
+        needed = min(_CLEARLY * (self.in_cache.last_known or self.by_trial or 0), self.postgres_seconds)
         return _LEAST_BUDGET_SECONDS + max(_BUDGET_SHARE * self.postgres_seconds, needed)
+
+    def time_to_finish(self, spent: float, rows: int) -> float | None:
+        """How long PostgreSQL may take over a finish of so many partial rows. None if it is known to be quick.
+
+        It may outlast the budget a little, as to give it up is to lose all that has been done.
+        """
+        if rows < _FEW_ROWS and (self.in_cache.seconds or math.inf) < _QUICK_SECONDS:
+            return None
+        return max(self.budget - spent, 0) + _FINISH_SHARE * self.postgres_seconds + _QUICK_SECONDS
 
     @property
     def patience(self) -> float:
@@ -135,17 +145,23 @@ class RouteTimes:
 
     def served(self, seconds: float) -> None:
         self.in_cache.add(seconds)
-        self.failures = None
+        self.failures = self.by_trial = None
+
+    def tried(self, seconds: float | None) -> None:
+        """Note what a trial has found. None if it was given up, as it had taken longer than PostgreSQL."""
+        if seconds is None or seconds > self.postgres_seconds:
+            self.in_cache.add(seconds or _CLEARLY * self.postgres_seconds)
+        else:
+            self.by_trial = seconds
 
     def failed(self, refusal: Refusal, wasted: float) -> None:
         """Note an attempt that failed. If it would again, each failure doubles the statements that do without one."""
         if refusal.reason not in _FREE_FAILURES or wasted < _NOTICEABLE * self.postgres_seconds:
             return
-        count = self.failures.count + 1 if self.failures else 1
-        skips = min((1 << max(count - _FREE_FAILURES[refusal.reason], 0)) - 1, _MOST_SKIPS)
-        self.failures = _Failures(
-            refusal.again(), min(count, _MOST_SKIPS), skips, time.monotonic() + _MOST_LIFETIME_SECONDS
-        )
+        failures = self.failures = self.failures or _Failures(refusal)
+        failures.refusal, failures.count, self.by_trial = refusal.again(), min(failures.count + 1, _MOST_SKIPS), None
+        failures.skips = min((1 << max(failures.count - _FREE_FAILURES[refusal.reason], 0)) - 1, _MOST_SKIPS)
+        failures.until = time.monotonic() + _MOST_LIFETIME_SECONDS
 
     def affordable_rows(self, plan: Plan, latency: float) -> int:
         """How many partial rows the finish can take and still be done first. `latency` is a remote engine's."""
@@ -158,7 +174,7 @@ class RouteTimes:
         self.least_in_cache = _FIXED_SECONDS + latency + scan_seconds
         self.check_worth_it()
         rows = (self.postgres_seconds * _MARGIN - self.least_in_cache) / (_AT_BEST * cost.PARTIAL_ROW)
-        return min(1 << int(max(rows, 100)).bit_length(), MAX_PARTIAL_ROWS)  # Round, so that it seldom changes.
+        return min(1 << int(max(rows, 100)).bit_length(), cost.MAX_PARTIAL_ROWS)  # Round, so that it seldom changes.
 
 
 class RouteHistory:
@@ -178,7 +194,8 @@ class RouteHistory:
         if generation != self._generation:
             self._generation = generation
             for record in self._by_size.values():
-                record.in_cache, record.least_in_cache, record.failures = RecentTimes(), _FIXED_SECONDS, None
+                record.in_cache, record.least_in_cache = RecentTimes(), _FIXED_SECONDS
+                record.failures = record.by_trial = None
 
     def record(self, constants: Hashable) -> RouteTimes | None:
         """Find the times for these constants. None if an estimate is needed first."""
@@ -266,7 +283,7 @@ def too_many_rows(reduction: Reduction, limit: int) -> Refusal:
     """Refuse an engine query that passed its limit. Force is suggested only if its higher limit might be enough."""
     cause, hint = reduction.cause()
     is_filtered = any(each.filter for each in reduction.query.queries())
-    most = min(MAX_PARTIAL_ROWS, reduction.max_rows)
+    most = min(cost.MAX_PARTIAL_ROWS, reduction.max_rows)
     if limit < most and (is_filtered or reduction.rows_out <= most):
         hint = f"{hint or ''} SET pgwide.mode = force allows {most:,} partial rows.".lstrip()
     subject = "A correlated subquery or a join on a range" if reduction.max_rows <= limit else "The engine"

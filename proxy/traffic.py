@@ -70,7 +70,7 @@ class Tally:
 
 
 class Traffic:
-    """One relay's selects since the proxy started, by route. A select counts once it has succeeded."""
+    """One relay's selects since the proxy started, by route."""
 
     def __init__(self) -> None:
         size = len(BOUNDS) + 2

@@ -10,6 +10,8 @@ from accelerator.plan_cache.memo import Memo
 from accelerator.plan_cache.threads import PlanningThreads
 from accelerator.routing import RouteHistory, RouteTimes, estimated_seconds
 from rewriter.refusal import Reason, Refusal
+from tests.support.waiting import wait_until
+from tests.test_interrupts import ENDLESS
 
 
 def misses(client):
@@ -191,3 +193,39 @@ def test_a_statement_that_is_slow_to_plan_passes_through_and_a_later_one_is_serv
     assert (sorted(client.must(sql).rows), client.route()) == (expected, "postgres:out_of_time")
     client.must("SET pgwide.mode = force")
     assert (sorted(client.must(sql).rows), client.route()) == (expected, "cache:c")
+
+
+def test_a_finish_that_outlasts_its_budget_gives_way_to_the_original(sales):
+    """The function is labelled as reading no table, and is slow only in a finish."""
+    sales.direct.must("""CREATE FUNCTION stuck(n bigint) RETURNS bigint IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM pg_sleep(100) WHERE current_query() LIKE '%unnest%'; RETURN n; END $$""")
+    sql, client = "SELECT stuck(count(*)) FROM sale", sales.connect(seq_page_cost="2000", statement_timeout="1min")
+    sales.check("SELECT count(*) FROM sale")
+    client.must("BEGIN")
+    assert (client.value(sql), client.route()) == ("30000", "postgres:out_of_time")
+    assert (client.value("SHOW statement_timeout"), client.must("COMMIT").tag) == ("1min", "COMMIT")
+
+
+def test_a_trial_gives_a_plan_the_time_that_it_needs_or_rules_it_out():
+    (record := RouteTimes()).in_postgres.add(3)
+    record.failed(Refusal(Reason.OUT_OF_TIME, ""), unproven := record.budget)
+    record.tried(1)
+    assert (record.budget > 2, record.prefers_postgres) == (True, False)
+    record.failed(Refusal(Reason.OUT_OF_TIME, ""), record.budget)
+    assert record.budget == unproven
+    record.tried(None)
+    assert record.prefers_postgres
+
+
+def test_a_plan_that_outlasts_its_budget_is_tried_with_no_client_waiting(sales):
+    """Both ways are endless, so the trial is given up, and later statements make no attempt."""
+    client = sales.connect(statement_timeout="2s", cpu_tuple_cost="0", cpu_operator_cost="0", seq_page_cost="300")
+    sales.check("SELECT count(*) FROM sale")
+    assert (client.simple(ENDLESS).sqlstate, client.route()) == ("57014", "postgres:out_of_time")
+    wait_until(lambda: client.simple(ENDLESS) and client.route() == "postgres:cheap_in_postgres")
+
+
+def test_a_select_that_times_out_counts_among_the_misses(shared_sales):
+    with shared_sales.connect(statement_timeout="20ms") as client:
+        assert client.simple("SELECT pg_sleep(60) AS timed_out").sqlstate == "57014"
+    assert misses(shared_sales.proxied)["no_cache", "SELECT pg_sleep(?) AS timed_out"] == 1

@@ -17,7 +17,6 @@ MAX_RESULT_ROWS = 1_000_000  # The finish's result is held until it is known to 
 
 # COPY takes no parameters. Settings that last for the statement keep the partial rows out of its text.
 _SETTING = b"'pgwide.partial_rows_%d'"
-_JOINING_SQL = b"SELECT pg_catalog.set_config('enable_nestloop', $1, true), pg_catalog.set_config('jit', $2, true)"
 
 
 class Finish(NamedTuple):
@@ -81,14 +80,18 @@ def queue_late_trial(batch: Batch, sql: bytes, types: tuple[int, ...], values: B
 
 
 @contextmanager
-def without_nested_loops(batch: Batch, settings: Mapping[str, str]) -> Iterator[None]:
-    """Have what is queued inside planned with as few nested loops as can be.
+def with_settings(batch: Batch, changes: Mapping[str, str], own: Mapping[str, str]) -> Iterator[None]:
+    """Have what is queued inside run with these changes to the session's `own` settings."""
 
-    JIT is off too, as the cost that PostgreSQL adds for a loop that it cannot avoid would switch it on.
-    """
-    batch.run(_JOINING_SQL, bind=Bind(values=(b"off", b"off")))
+    def queue(values: Mapping[str, str]) -> None:
+        if changes:
+            calls = (f"pg_catalog.set_config('{name}', ${n}, true)" for n, name in enumerate(changes, 1))
+            given = Bind(values=tuple(values[name].encode() for name in changes))
+            batch.run(f"SELECT {', '.join(calls)}".encode(), bind=given)
+
+    queue(changes)
     yield
-    batch.run(_JOINING_SQL, bind=Bind(values=(settings["enable_nestloop"].encode(), settings["jit"].encode())))
+    queue(own)
 
 
 def _queue_trial(batch: Batch, values: Bind) -> Reply:

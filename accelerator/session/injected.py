@@ -6,6 +6,7 @@ owns the `InjectedSession` and the connection until it concludes or abandons the
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -34,6 +35,7 @@ class InjectedSession:
         self._started = time.monotonic()  # The event loop has the same clock, in whole milliseconds.
         self._deadline: float | None = None  # By statement_timeout.
         self._budget_ends: float | None = None  # Then the attempt gives way to the original.
+        self._cut_off_at: float | None = None  # PostgreSQL has been told to cancel the next batch no sooner.
         self.next_batch = Batch()  # Holds what must be undone before anything else runs.
         self._is_in_transaction = client.in_transaction
         self._savepoint = self._used = self.has_failed = False
@@ -48,7 +50,7 @@ class InjectedSession:
 
     def start_over(self) -> None:
         """Make ready to begin again, with no round trip of its own. What is queued and was never begun is dropped."""
-        self._deadline = self._budget_ends = None
+        self._deadline = self._budget_ends = self._cut_off_at = None
         if self.has_failed or not self._used:
             self.next_batch, self._savepoint = Batch(), self._savepoint and self._used
         if self.has_failed:
@@ -68,8 +70,11 @@ class InjectedSession:
             batch.run(b"RELEASE " + OURS)
         self._used = True
         await self.client.exchange(batch)
+        cut_off_at, self._cut_off_at = self._cut_off_at, None
         if error := batch.error:
             self.has_failed = True
+            if error.sqlstate == SqlState.QUERY_CANCELED and cut_off_at and time.monotonic() >= cut_off_at:
+                raise out_of_time() from error
             if error.sqlstate in _FINAL:
                 raise error
             raise Refusal(Reason.ERROR, f"PostgreSQL raised an error: {error.message}.") from error
@@ -104,6 +109,14 @@ class InjectedSession:
     def limit_attempt(self, seconds: float | None) -> None:
         """Have every wait outside PostgreSQL end in a Refusal, once this much time has gone by since the start."""
         self._budget_ends = None if seconds is None else self._started + seconds
+
+    def timeout_for_postgres(self, seconds: float) -> str | None:
+        """A statement_timeout for the next batch that ends the attempt, unless the session's own would come first."""
+        cut_off_at = time.monotonic() + seconds
+        if self._deadline and self._deadline <= cut_off_at:
+            return None
+        self._cut_off_at = cut_off_at
+        return str(math.ceil(seconds * 1000))
 
     @property
     def seconds_spent(self) -> float:
@@ -150,7 +163,7 @@ async def _timed(client: ClientConnection, until: float, failure: Callable[[], E
 
 
 def out_of_time() -> Refusal:
-    detail = "The attempt used up its share of the time that PostgreSQL takes. Planning goes on for the next statement."
+    detail = "The attempt used up its share of the time that PostgreSQL takes. It is tried again later."
     return Refusal(Reason.OUT_OF_TIME, detail, "SET pgwide.mode = force to wait for the cache.")
 
 

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from pgwire.backend import IDLE, ready_for_query
 from pgwire.batch import OURS, Batch, Reply
 from pgwire.encodings import codec_of
-from pgwire.errors import PgError
+from pgwire.errors import PgError, SqlState
 from pgwire.framing import CONTINUED, Piece, Splitter, frame
 from pgwire.frontend import FLUSH, PORTAL, STATEMENT, SYNC, Execute, close
 from pgwire.pipeline import Pipeline
@@ -30,6 +30,7 @@ _READING_SETTINGS = {
     b"client_encoding",
     b"standard_conforming_strings",
 }
+_CANCELLED = f"\0C{SqlState.QUERY_CANCELED}\0".encode()
 
 
 def _as_timeout(error: bytes) -> bytes:
@@ -37,7 +38,10 @@ def _as_timeout(error: bytes) -> bytes:
 
 
 class Timing:
-    """A watcher that tells how many seconds each statement of a request took to succeed."""
+    """A watcher that tells how many seconds each statement of a request took to succeed.
+
+    One that is cancelled counts too: a panel that always times out is the one that most needs a cache.
+    """
 
     __slots__ = ("_on_answered", "_started")
 
@@ -45,7 +49,7 @@ class Timing:
         self._on_answered, self._started = on_answered, started or time.monotonic()
 
     def __call__(self, reply: Piece) -> None:
-        if reply.tag in (b"C", b"s"):
+        if reply.tag in (b"C", b"s") or (reply.tag == b"E" and _CANCELLED in reply.data):
             started, self._started = self._started, time.monotonic()
             self._on_answered(self._started - started)
 

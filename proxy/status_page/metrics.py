@@ -44,7 +44,7 @@ def render(report: Report) -> bytes:
 
 
 def _selects(report: Report) -> Iterator[Metric]:
-    durations = HistogramMetricFamily("pgwide_select_duration_seconds", "Selects that succeeded.", labels=["route"])
+    durations = HistogramMetricFamily("pgwide_select_duration_seconds", "Selects, by route.", labels=["route"])
     for route, latencies in report.samples[-1].totals.items():
         totals = zip(BOUNDS, accumulate(latencies.counts), strict=False)
         buckets = [(str(bound), total) for bound, total in totals if bound in _BUCKETS]
