@@ -33,6 +33,7 @@ Evaluator = Callable[[Batch], Vector]
 
 _COMPARING = (*COMPARE, Op.IS_DISTINCT, Op.IN)
 _OF_ONE_TYPE = (Op.ADD, Op.SUBTRACT, Op.DIVIDE, Op.MODULO, Op.WHOLE_QUOTIENT, Op.REMAINDER, Op.GREATEST, Op.CHECKED)
+_MOST_ITEMS = 1_000  # Of an IN. Each is compiled and evaluated on the event loop, where DuckDB has a thread.
 _NO_COLUMNS = Batch(1, dict[str, Vector]().__getitem__, ())
 
 
@@ -97,6 +98,8 @@ def _operation(operation: Operation) -> Evaluator:
 def _with_list(operation: Operation) -> Evaluator:
     """An operation whose operands after the first are constants, which it takes as one vector."""
     subject, *constants = operation.args
+    if operation.op is Op.IN and len(constants) > _MOST_ITEMS:
+        raise Unknown("a long list")
     if not all(isinstance(part, Value | Operation) for part in parts(constants)) or may_raise(*constants):
         raise Unknown(operation.op.name)
     operand, items = compiled(subject), list(map(compiled, constants))

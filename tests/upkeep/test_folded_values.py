@@ -22,6 +22,7 @@ CONDITIONS = (
     "NOT (flag AND n > 9)",
     "flag IS NOT TRUE",
     "n NOT IN (1, 2, NULL)",
+    f"n IN {tuple(range(0, 3000, 2))}",  # Too many for the kernel, so the engine is lent the rows.
     "bare IN (1.50, 2.25, 0)",
     "single > double",
     "single = 0.1::float4",
