@@ -31,10 +31,12 @@ from rewriter.physical.nodes import (
     may_raise,
     parts,
     replaced,
+    summary_of,
     terms_of,
 )
 from rewriter.physical.operations import TEXTUAL
 from store.engine.dialect import type_sql
+from store.engine.sharing import COSTLY
 from store.schema.layout import Layout
 
 _LEAST_REPEATS = 4  # Rows of the wide table that would be tested, for each of the dimension's.
@@ -51,13 +53,15 @@ class _Dimension(NamedTuple):
 
 
 @lru_cache(1024)
-def shortened(query: EngineQuery, layout: Layout) -> EngineQuery:
+def shortened(query: EngineQuery, layout: Layout, *, feeds_costly: bool = False) -> EngineQuery:
+    """`feeds_costly` keeps a grouping, which fills its vectors: a costly output is slow even on one of few rows."""
     if query.nested or query.appended:
-        query = query.with_nested(lambda each: shortened(each, layout))
+        is_costly = any(not summary_of(each).operations.isdisjoint(COSTLY) for each in query.outputs)
+        query = query.with_nested(lambda each: shortened(each, layout, feeds_costly=is_costly))
     if query.table == layout.table:
         return _testing_dimensions(query, layout)
     rollup = next((each for each in layout.wide.rollups if each.table == query.table), None)
-    return _without_regrouping(query, rollup) if rollup else query
+    return _without_regrouping(query, rollup) if rollup and not feeds_costly else query
 
 
 def _testing_dimensions(query: EngineQuery, layout: Layout) -> EngineQuery:

@@ -29,7 +29,7 @@ from rewriter.physical.operations import TEXTUAL
 
 Layer = dict[Stored, Scalar]  # More columns, which read those of the layers before.
 
-_COSTLY = TEXTUAL | {Op.QUOTIENT, Op.QUOTIENT_SCALE, Op.DECIMAL}
+COSTLY = TEXTUAL | {Op.QUOTIENT, Op.QUOTIENT_SCALE, Op.DECIMAL}
 _LAZY = (Op.CASE, Op.AND, Op.OR, Op.JSONB_ANY)  # Only the first operand is sure to be evaluated.
 _LEAST_SIZE = 3  # In operations, of a cheap part that is worth a column.
 
@@ -76,7 +76,7 @@ class _Graph:
             return _Rewritten(scalar, 0, 0)
         if (number := self._number(scalar)) not in self._done:
             args, depths, sizes = zip(*map(self.rewritten, scalar.args), strict=True)
-            size = sum(sizes) + (_LEAST_SIZE if scalar.op in _COSTLY else 1)
+            size = sum(sizes) + (_LEAST_SIZE if scalar.op in COSTLY else 1)
             made = _Rewritten(replace(scalar, args=args), max(depths), size)
             if self._uses[number] > 1 and number in self._sure and size >= _LEAST_SIZE:
                 column = Stored(f"#shared{number}", scalar.physical, distinct=int(min(distinct(made.scalar), MAX_ROWS)))
@@ -95,7 +95,7 @@ class _Graph:
             if (key := (own, args, replace(scalar.physical, shown_scale=None))) not in self._numbers:
                 self._numbers[key] = len(self._numbers)
                 self._uses.update(args)
-                self.is_costly |= own in _COSTLY
+                self.is_costly |= own in COSTLY
             self._by_id[id(scalar)] = self._numbers[key]
         return self._by_id[id(scalar)]
 
