@@ -59,8 +59,11 @@ class _Job:
                 return compute()
             finally:
                 with self._lock:
-                    self._thread = None
-                    _raise_in(threading.get_ident(), None)  # One that came too late must not strike the next job.
+                    was_stopped, self._thread = self._thread is None, None
+                    # One that came too late must not strike the next job. Clearing one that never came would
+                    # leave CPython 3.11 looking for it at every call, in every thread.
+                    if was_stopped:
+                        _raise_in(threading.get_ident(), None)
         except _Overdue:
             raise TimeoutError from None
 
