@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -222,7 +222,11 @@ def parameters_in(query: EngineQuery) -> Iterator[Parameter | ListedParameter]:
 
 def bound(query: EngineQuery, arguments: Arguments) -> EngineQuery:
     """The query with a `Value` for each parameter."""
-    return _rebound(query, partial(_constant, arguments)) if arguments else query
+    return _rebound(query, partial(_constant, arguments)) if arguments and _has_parameters(query) else query
+
+
+def bound_scalars(scalars: Outputs, arguments: Arguments) -> Outputs:
+    return _put(scalars, partial(_constant, arguments))
 
 
 def sampled(query: EngineQuery) -> EngineQuery:
@@ -302,6 +306,11 @@ def with_known_tests(query: EngineQuery, known: frozenset[Operation]) -> EngineQ
 
 def is_parameter_value(constant: Scalar | None) -> bool:
     return type(constant) is Value and constant.value not in (None, math.inf, -math.inf)
+
+
+@lru_cache(1024)
+def _has_parameters(query: EngineQuery) -> bool:
+    return any(parameters_in(query))
 
 
 def _by_rows(

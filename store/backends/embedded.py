@@ -86,10 +86,9 @@ class EmbeddedBackend(Backend):
         sources: Mapping[str, Rows] = {},
         arguments: Arguments = (),
     ) -> Job[Columns]:
-        query = bound(query, arguments)
         if shreds := tuple(each.layout.shreds for each in versions if each.layout.shredded):
-            query = _on_shreds(query, shreds)
-        return self.engine.fetch(query, max_rows, guard_of(versions), sources)
+            query = _on_shreds(bound(query, arguments), shreds)
+        return self.engine.fetch(query, max_rows, guard_of(versions), sources, arguments)
 
     def shortened(self, query: EngineQuery, layout: Layout) -> EngineQuery:
         return shortened(query, layout)

@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
@@ -23,10 +23,10 @@ import pyarrow
 from rewriter.logical.deparse import quote_literal
 from rewriter.physical.clustering import BLOCK_ROWS
 from rewriter.physical.nodes import EngineQuery, Output
+from rewriter.physical.parameters import Arguments
 from store.engine.arrow_columns import ArrowColumn, record_batches, texts_of
-from store.engine.dialect import query_sql
 from store.engine.dictionary import Coded
-from store.engine.standard_sql import Relations
+from store.engine.templates import bound_sql
 
 Session: TypeAlias = duckdb.DuckDBPyConnection
 Result = TypeVar("Result")
@@ -127,7 +127,7 @@ class Engine:
         self._database: Session | None = None
         self._idle: list[Session] = []
         self._lent = 0
-        self._statements: dict[Hashable, duckdb.Statement] = {}
+        self._statements: dict[str, duckdb.Statement] = {}
         self._long_results: set[int] = set()  # Hashes of the outputs whose last result had more than _FEW_ROWS.
         # Queries, loading and maintenance have threads of their own, so that none waits behind another.
         self.readers = QueryPool(_QUERY_THREADS, "engine-query")
@@ -143,12 +143,17 @@ class Engine:
             delete_files(self._directory)
 
     def fetch(
-        self, query: EngineQuery, max_rows: int, guard: str | None = None, sources: Mapping[str, Rows] = {}
+        self,
+        query: EngineQuery,
+        max_rows: int,
+        guard: str | None = None,
+        sources: Mapping[str, Rows] = {},
+        arguments: Arguments = (),
     ) -> "Job[Columns]":
         def run(session: Session) -> Columns:
             with registered(session, {name: each for rows in sources.values() for name, each in rows.inputs.items()}):
-                statement = self._parsed(query, guard, {name: r.sql for name, r in sources.items()}, session)
-                return self._columns(session, statement, query, max_rows)
+                sql = bound_sql(query, guard, tuple((name, rows.sql) for name, rows in sources.items()), arguments)
+                return self._columns(session, self._parsed(sql, session), query, max_rows)
 
         has_idle_thread = self.readers.has_idle_thread and bool(self._idle)
         job = self.readers.admit(self.connection, run)
@@ -204,13 +209,11 @@ class Engine:
             self._long_results = {key, *(self._long_results if len(self._long_results) < _KEPT_STATEMENTS else ())}
         return columns
 
-    def _parsed(
-        self, query: EngineQuery, guard: str | None, relations: Relations, session: Session
-    ) -> duckdb.Statement:
-        if (statement := self._statements.get(key := (query, guard, *relations.items()))) is None:
+    def _parsed(self, sql: str, session: Session) -> duckdb.Statement:
+        if (statement := self._statements.get(sql)) is None:
             if len(self._statements) >= _KEPT_STATEMENTS:
                 self._statements = {}
-            statement = self._statements[key] = session.extract_statements(query_sql(query, guard, relations))[0]
+            statement = self._statements[sql] = session.extract_statements(sql)[0]
         return statement
 
     @contextmanager

@@ -147,9 +147,9 @@ def _clauses(query: EngineQuery, guard: str | None, relations: Relations, if_no_
     table = query.table
     source = _rows(table) if isinstance(table, Listed) else source_sql(query, relations, nested_sql, _classes)
     for join in query.joins:
-        source += f" {join.kind.name} JOIN {nested_sql(join.nested, relations)} ON {_conjunction(join.on) or 'TRUE'}"
+        source += f" {join.kind.name} JOIN {nested_sql(join.nested, relations)} ON {conjunction_sql(join.on) or 'TRUE'}"
     rest = f"FROM {source}"
-    if where := " AND ".join(filter(None, [guard, _conjunction(query.filter)])):
+    if where := " AND ".join(filter(None, [guard, conjunction_sql(query.filter)])):
         rest += f" WHERE {where}"
     layers, query = shared(query)
     for layer in layers:
@@ -404,13 +404,13 @@ def _are_coded_alike(args: Sequence[Scalar]) -> bool:
     return isinstance(left, Coded) and isinstance(right, Coded) and left.dictionary is right.dictionary
 
 
-def _conjunction(terms: Sequence[Scalar]) -> str:
+def conjunction_sql(terms: Sequence[Scalar]) -> str:
     """The AND of terms. Tests of one coded column are taken together: apart, each may span nearly all codes.
 
     Those that may raise see only the rows that pass the others.
     """
     if raising := tuple(filter(may_raise, terms)):
-        safe, rest = _conjunction([term for term in terms if term not in raising]), scalar_sql(all_of(raising))
+        safe, rest = conjunction_sql([term for term in terms if term not in raising]), scalar_sql(all_of(raising))
         return f"{safe} AND CASE WHEN {safe} THEN {rest} END" if safe else rest
     by_column: dict[Scalar, list[Scalar]] = {}
     for term in terms:
