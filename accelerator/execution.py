@@ -9,9 +9,9 @@ from functools import partial
 from typing import NamedTuple
 
 from accelerator.interface import Cursor, Mode, Request
+from accelerator.lookups import Lookups
 from accelerator.plan_cache.compiled import Planned
 from accelerator.routing import FORCED_PATIENCE_SECONDS, RouteTimes, too_many_rows
-from accelerator.session.facts import whole_numbers
 from accelerator.session.finish import Finish, queue_finish, queue_late_trial, with_settings
 from accelerator.session.injected import InjectedSession
 from accelerator.session.probe import Probe
@@ -24,7 +24,7 @@ from rewriter.ask_first.questions import CHANGED
 from rewriter.cost import MAX_PARTIAL_ROWS
 from rewriter.logical.open_literals import spliced
 from rewriter.lowering.aggregates import ROW_COUNT
-from rewriter.lowering.lookup_sql import LookupResult, answered, lookup_arrays, lookup_sql
+from rewriter.lowering.lookup_sql import Texts, answered
 from rewriter.lowering.session_inputs import Reading, Records
 from rewriter.matching.cache_schema import WideTable
 from rewriter.physical.nodes import EngineQuery, LookupQuery
@@ -145,7 +145,7 @@ class Execution:
         return results
 
     async def _reduced(self, reduction: Reduction, limit: int) -> tuple[Fetch, Columns]:
-        query, arguments = await self._narrowed(reduction), self.planned.arguments
+        query, arguments = await self._narrowed(reduction)
         if redaction := self.planned.redaction:
             await self._check_for_overflow(redaction.overflow_checks(query := bound(query, arguments)))
             query, arguments = redaction.conformed(query), ()
@@ -183,8 +183,10 @@ class Execution:
         sql = plan.finish if any(each.extra for each in fetches) else plan.ungrouped_finish or plan.finish
         return spliced(sql, self.planned.arguments)
 
-    def lookup_sql(self, lookup: LookupQuery) -> bytes:
-        return spliced(lookup_sql(lookup, len(self.probe.parameter_types)), self.planned.arguments)
+    @property
+    def lookups(self) -> Lookups:
+        types, bind = self.probe.parameter_types, self.request.bind
+        return Lookups(self.injected, self.planned.arguments, types, bind, self._with_arrays)
 
     async def finish(self, reduced: Reduced) -> Attempted:
         columns = [column for _, each in reduced for column in each]
@@ -300,30 +302,16 @@ class Execution:
             self.views, self.planned.plan.caches, later, self.terms.patience
         )
 
-    async def _narrowed(self, reduction: Reduction) -> EngineQuery:
+    async def _narrowed(self, reduction: Reduction) -> tuple[EngineQuery, Arguments]:
         if not reduction.lookups:
-            return reduction.query
-        domains = []
+            return reduction.query, self.planned.arguments
+        domains: dict[LookupQuery, Texts] = {}
         async with self.injected.interruptible():
             for lookup in reduction.lookups:
                 view = next(view for view in self.views.by_table.values() if view.is_read_by(lookup.domain))
                 values = await view.distinct_values(bound(lookup.domain, self.planned.arguments))
-                domains.append(await self._in_order(values))
-        types = self.probe.parameter_types
-        replies = [
-            self.injected.next_batch.run(
-                self.lookup_sql(lookup),
-                types,
-                self._with_arrays(lookup_arrays(lookup, values)),
-            )
-            for lookup, values in zip(reduction.lookups, domains, strict=True)
-        ]
-        await self.injected.send()
-        answers = {
-            lookup: LookupResult(values, whole_numbers(reply))
-            for lookup, values, reply in zip(reduction.lookups, domains, replies, strict=True)
-        }
-        return answered(reduction.query, answers)
+                domains[lookup] = await self._in_order(values)
+        return answered(reduction.query, await self.lookups.results(domains), self.planned.arguments)
 
     def _with_arrays(self, columns: Iterable[Sequence[str | None]]) -> Bind:
         own, arrays = self.request.bind, tuple(map(array_literal, columns))

@@ -54,7 +54,7 @@ def _engine_steps(execution: Execution, reduction: Reduction, fetch: Fetch) -> I
             yield "roll-up", f"{rollup.name}, " * bool(rollup.name) + (f"by {columns}" if columns else "of all rows")
     if fetch.is_folded:
         yield "folded in", f"commits that are not merged yet, by {'the engine' if fetch.is_lent else 'the kernel'}"
-    yield from (("lookup", execution.lookup_sql(each).decode()) for each in reduction.lookups)
+    yield from (("lookup", execution.lookups.sql(each).decode()) for each in reduction.lookups)
     query, nested_names = with_user_names(bound(fetch.query, fetch.arguments), [each.wide for each in fetch.versions])
     sql, dialect, runs_on = execution.store.backend.explain(fetch.versions, query)
     if runs_on := "the kernel, on a copy of the roll-up in memory" if fetch.is_in_memory else runs_on:

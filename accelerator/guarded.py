@@ -4,7 +4,7 @@ The engine runs first, on the latest proven views and on guessed constants. One 
 and the finish, and its rows are held until the guard's snapshot is seen to show the same. If it does not, the engine
 runs again. Where running first keeps being in vain, or would take long, the guard goes ahead in a batch of its own.
 
-Whatever else is amiss, all is undone and the statement is probed in full. So this path refuses nothing by itself.
+If anything else is amiss, the statement starts over and is probed in full. None is refused before its guard has passed.
 """
 
 import math
@@ -129,8 +129,9 @@ class GuardedPath:
         except (Refusal, _Outdated, Lagging, Replan) as failure:
             if isinstance(failure, Refusal) and guarded.is_confirmed:
                 raise
-            if injected.has_failed and not guarded.has_passed:
+            if has_raised := injected.has_failed and not guarded.has_passed:
                 session.on_guard_raised()
+            if has_raised or isinstance(failure, Replan):
                 plans[0].permits.pop(form, None)
             injected.start_over()
             return None
@@ -244,7 +245,8 @@ class _Guarded:
 def _form(state: SessionState, request: Request) -> Hashable:
     """All of a session and a request that the probe's findings depend on, but for the statement."""
     kind = request.prepared_as is None, not request.prepared_as, not request.wrapping, request.runs_at_once
-    return state, request.types, request.bind.result_formats, kind
+    bind = request.bind
+    return state, request.types, len(bind.values), len(bind.formats), bind.result_formats, kind
 
 
 def _holds(compiled: Compiled, form: Hashable, guarded: Permit, views: ReadViews) -> bool:

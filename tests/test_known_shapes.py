@@ -135,6 +135,8 @@ VARIED = [
     (total("amount BETWEEN {} AND 95 OR amount = 7"), (10, 94, 1000)),
     (total("name = '{}'"), ("Oslo", "Évry", "it''s")),
     (total("name IN ('Lima', '{}') AND code <> 'a'"), ("Oslo", "Lima", "")),
+    (total("name BETWEEN 'Évry' AND '{}'"), ("Oslo", "Lima", "Évry")),
+    (total("name > '{}'"), ("Lima", "Oslo", "Évry")),
     (total("code = '{}'"), ("a", "b  ", "long one")),
     (total("size = '{}'"), ("small", "large")),
     (total("buyer = '{}'"), BUYERS),
@@ -144,6 +146,7 @@ VARIED = [
     (total("day >= '{}'"), DAYS),
     (total("date_trunc('month', day) > DATE '{}'"), DAYS),
     (total("at < '{}'"), TIMES),
+    (total("at > TIMESTAMPTZ '2024-04-02 12:00' - interval '{}'"), ("1 day", "90 hours", "1 week")),
     (total("at::date >= '{}'"), DAYS),
     (total("at >= to_timestamp({})"), (1704500000, 1706000001, 1709999999)),
     ("SELECT city_id, sum(amount) FROM sale WHERE at >= '{}' GROUP BY 1", ("2024-02-01 10:00Z", "2024-03-01 23:00Z")),
@@ -151,6 +154,7 @@ VARIED = [
     ("SELECT note, sum(amount) FROM sale GROUP BY 1 HAVING sum(amount) > {}", (98, 97, 99)),
     ("SELECT city_id, count(*) FROM sale GROUP BY 1 ORDER BY 1 LIMIT {}", (2, 3, 0)),
     ("SELECT sale_id FROM sale ORDER BY sale_id DESC LIMIT 10 OFFSET {}", (70, 80, 110)),
+    ("SELECT max(day) - DATE '{}' FROM sale", DAYS),
     ("SELECT '{}' AS series, count(*) FROM sale", ("a", "b")),
     ("WITH since AS (SELECT DATE '{}' AS day) SELECT count(*) FROM sale, since WHERE sale.day >= since.day", DAYS),
 ]
@@ -170,6 +174,7 @@ def test_other_literals_take_one_round_trip(reader, template, values):
     [
         ("amount > $1", ("5", "-3", struct.pack("!i", 70))),
         ("name = $1", ("Oslo", "Évry")),
+        ("name < $1", ("Oslo", "Évry", "Lima")),
         ("at >= $1", TIMES),
         ("day = ANY($1)", ("{2024-01-02,2024-01-09}", '{"2024-02-02","2024-03-01"}')),
         ("price < $1::numeric", ("12.50", "80.01")),
@@ -192,6 +197,8 @@ def test_other_parameters_take_one_round_trip(reader, condition, values):
         (total("note LIKE '{}'"), ("note 1%", "note _", "%\\", "%7")),
         (total("size = '{}'"), ("small", "huge")),
         ("SELECT city_id, sum(amount) FROM sale WHERE at >= '{}' GROUP BY 1", ("2024-02-01 10:00Z", TIMES[0])),
+        ("SELECT day - DATE '{}', count(*) FROM sale GROUP BY day - DATE '2024-01-10'", DAYS),
+        ("SELECT sum(day - DATE '{}') FROM sale", DAYS),
         ("SELECT amount > {0}, count(*) FROM sale GROUP BY amount > 5", (5, 6, 5)),
         ("SELECT amount::numeric({}, 1), count(*) FROM sale WHERE amount < 3 GROUP BY 1 ORDER BY 2, 1", (4, 5, 0)),
         ("SELECT count(*) FROM sale WHERE amount > 3 ORDER BY {}", (1, 2)),
@@ -208,8 +215,10 @@ def test_values_that_a_plan_was_not_made_for_get_postgres_own_reply(reader, temp
 @pytest.mark.parametrize(
     ("template", "values"),
     [
+        (total("name <= '{}'"), ("Lima", "lima", "Osl", "")),
+        (total("name ILIKE '{}%'"), ("l", "é", "_")),
         (total("at > now() - interval '{} days'"), (9000, 1100, 9001)),
-        (total("at > TIMESTAMPTZ '2024-03-01' - interval '{} days'"), (9, 11, 30)),
+        (total("at > TIMESTAMPTZ '2024-04-01' - interval '{} months'"), (1, 2, 3)),
         ("SELECT note FROM sale WHERE amount > (SELECT max(goal) + 68 FROM target WHERE goal <= {})", (30, 20, 35)),
         (
             "SELECT d, count(DISTINCT note) FROM generate_series('2024-{0}-01'::timestamptz, '2024-{0}-20', '1 day') d"

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from accelerator.session.probe import Probe
-from catalog.types import BUILTIN, BUILTIN_BY_NAME, FIRST_USER_OID, FLOAT4, INT2, INT4, Kind
+from catalog.types import BUILTIN, BUILTIN_BY_NAME, FIRST_USER_OID, FLOAT4, INT2, INT4, INTERVAL, Kind
 from pgwire.framing import ProtocolError
 from pgwire.frontend import BINARY, Bind, each_format
 from pgwire.values import decode_float, decode_integer, decode_numeric
-from rewriter.logical.nodes import Call, Cast, Construct, Expr, Number, Parameter, String, Syntax
+from rewriter.logical.nodes import Call, Cast, Construct, Expr, Number, Operator, Parameter, String, Syntax
 from rewriter.logical.open_literals import OpenLiteral, literal_of
 from rewriter.lowering.session_inputs import Constant
 
 _EPOCH = datetime(2000, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)
 _MOST_DIGITS = 100
+_SECONDS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3_600, "day": 86_400, "week": 604_800}
 _ELEMENTS = {1000: 16, 1005: 21, 1007: 23, 1009: 25, 1015: 1043, 1016: 20, 1182: 1082, 2951: 2950}  # By array type.
 
 
@@ -36,7 +37,7 @@ class _Sent(NamedTuple):
 
 
 def guessed(expr: Expr, type_oid: int, literals: Sequence[bytes], bind: Bind, probe: Probe) -> Constant | None:
-    """The likely value of a literal or a parameter, perhaps in casts, given the type that it had before."""
+    """The likely value of a literal or a parameter, perhaps cast or moved by an interval, given its last type."""
     try:
         value, zone = _value(expr, literals, bind, probe), probe.settings["TimeZone"]
         if isinstance(value, _Sent) and value.type_oid == type_oid:
@@ -61,6 +62,15 @@ def _value(expr: Expr, literals: Sequence[bytes], bind: Bind, probe: Probe) -> A
             return _converted(value, type_.oid, probe.settings["TimeZone"]) if type_ and value is not None else value
         case Call("to_timestamp", (seconds,)):
             return datetime.fromtimestamp(float(_decoded(_value(seconds, literals, bind, probe))), UTC)
+        case Operator("+" | "-" as sign, (time, Cast(length, INTERVAL.name))):
+            count, unit = str(_decoded(_value(length, literals, bind, probe))).split()
+            step = timedelta(seconds=float(sign + count) * _SECONDS[unit.lower().removesuffix("s")])
+            start = _value(time, literals, bind, probe)
+            has_days = unit[0] in "dw"  # Those keep the clock's time.
+            if not isinstance(start, datetime):
+                raise TypeError
+            zone = ZoneInfo(probe.settings["TimeZone"]) if has_days else UTC
+            return (start.astimezone(zone) if start.tzinfo else start) + step
         case Construct(Syntax.IS_NULL | Syntax.IS_NOT_NULL as syntax, (arg,)):
             return (_value(arg, literals, bind, probe) is None) == (syntax is Syntax.IS_NULL)
         case Construct(Syntax.ARRAY, items):

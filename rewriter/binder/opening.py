@@ -1,11 +1,12 @@
 """Which of a statement's literals are opened, so that its plan may serve other values of them.
 
 An open literal equals no other, so it must stand where nothing turns on two expressions being alike.
-Example: those that a WHERE, an ON or a HAVING compares with, the ends of a series, and the last LIMIT.
+Example: those that a WHERE, an ON or a HAVING compares with, the ends of a series, any date, and the last LIMIT.
 Near miss: in `SELECT x > 5 ... GROUP BY x > 5` the two must stay the same, and in `data ->> 'kind' = 'a'` a cache may
 have stored the path. Both stay as they are, and a statement with others there gets a plan of its own.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -36,6 +37,7 @@ from rewriter.logical.types import likely_type
 from rewriter.lowering.varying import compared_in
 
 _CONNECTIVES = (Syntax.AND, Syntax.OR, Syntax.NOT)
+_DATE = re.compile(rb"'\d{4}-\d\d-\d\d")
 
 
 class Literals(NamedTuple):
@@ -58,13 +60,14 @@ def opened(query: Query, literals: Literals) -> Query:
     everywhere, varying = _slots([query]), _slots([*last, *(part for node in nodes for part in _varying(node))])
     # The binder may have taken one literal for another that is spelled alike.
     merged = {literals.written[slot] for slot in literals.slots.values() if slot not in everywhere}
-    fixed = _slots(alike).keys() | {slot for slot in varying if literals.written[slot] in merged}
+    fixed = _slots(alike).keys() | {slot for slot in everywhere if literals.written[slot] in merged}
     made: dict[int, OpenLiteral] = {}
 
     def edit(node: Node) -> Node | None:
         if not isinstance(node, Literal) or (slot := node.slot) is None:
             return None
-        if slot in fixed or varying[slot] != everywhere[slot] or node != literal_of(literals.written[slot]):
+        may_vary = varying[slot] == everywhere[slot] or _DATE.match(literals.written[slot])
+        if slot in fixed or not may_vary or node != literal_of(literals.written[slot]):
             return None
         return made.setdefault(slot, (OpenString if isinstance(node, String) else OpenNumber)(slot, literals.read))
 

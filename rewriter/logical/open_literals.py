@@ -13,8 +13,8 @@ from rewriter.logical.nodes import Literal, Number, String
 _MARK = "\ud800"  # No statement has half a character, and a text with one left in it cannot be sent.
 
 
-class OpenString(String):
-    __slots__ = ("read",)
+class _Open:
+    __slots__ = ()
     __match_args__: tuple[Any, ...] = ()
     slot: int
     read: Callable[[int], bytes]
@@ -22,37 +22,30 @@ class OpenString(String):
     def __init__(self, slot: int, read: Callable[[int], bytes]) -> None:
         object.__setattr__(self, "slot", slot)
         object.__setattr__(self, "read", read)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return self.slot
+
+
+class OpenString(_Open, String):
+    __slots__ = ("read",)
+    slot: int
 
     @property
     def value(self) -> str:
         return unquoted(self.read(self.slot))
 
-    def __eq__(self, other: object) -> bool:
-        return self is other
 
-    def __hash__(self) -> int:
-        return self.slot
-
-
-class OpenNumber(Number):
+class OpenNumber(_Open, Number):
     __slots__ = ("read",)
-    __match_args__: tuple[Any, ...] = ()
     slot: int
-    read: Callable[[int], bytes]
-
-    def __init__(self, slot: int, read: Callable[[int], bytes]) -> None:
-        object.__setattr__(self, "slot", slot)
-        object.__setattr__(self, "read", read)
 
     @property
     def text(self) -> str:
         return self.read(self.slot).decode()
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __hash__(self) -> int:
-        return self.slot
 
 
 OpenLiteral = OpenString | OpenNumber

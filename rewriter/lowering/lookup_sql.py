@@ -3,15 +3,43 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import count, cycle, islice
 
-from catalog.types import INT4
+from catalog.types import INT4, TEXT, Kind
 from rewriter.logical.deparse import render
-from rewriter.logical.nodes import Collate, Construct, Expr, Number, Partial, Ref, Select, Syntax, WindowCall
+from rewriter.logical.nodes import (
+    Collate,
+    Construct,
+    Expr,
+    Number,
+    Operator,
+    Partial,
+    Ref,
+    Select,
+    SortKey,
+    Syntax,
+    Tail,
+    WindowCall,
+)
 from rewriter.logical.trees import builtin, builtin_operator
-from rewriter.physical.nodes import ClassOf, EngineQuery, Lookup, LookupQuery, OneOf, Op, Operation, Scalar
+from rewriter.physical.nodes import (
+    BOOLEAN,
+    ClassOf,
+    EngineQuery,
+    Lookup,
+    LookupQuery,
+    OneOf,
+    Op,
+    Operation,
+    PhysicalType,
+    Scalar,
+)
+from rewriter.physical.parameters import Arguments, Parameter, Trace
 from rewriter.refusal import unsupported
 
 Texts = Sequence[Sequence[str | None]]  # For each column of a lookup's domain.
+
+_MOST_LISTED = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +71,62 @@ def lookup_arrays(lookup_query: LookupQuery, texts: Texts) -> Texts:
     return [list(map(str, range(len(texts[0])))), *texts[: len(lookup_query.operands)]]
 
 
-def answered(query: EngineQuery, results: Mapping[LookupQuery, LookupResult]) -> EngineQuery:
+def as_range(lookup_query: LookupQuery) -> tuple[str, Expr] | None:
+    """The operator and the other operand, if a lookup tests whether a text that has no ties is before or after that."""
+    match lookup_query.expr, lookup_query.domain.outputs:
+        case Operator("<" | "<=" | ">" | ">=" as name, (Ref(), bound)), (text,) if lookup_query.is_test:
+            collation = text.physical.type.collation
+            return (name, bound) if text.physical.kind is Kind.TEXT and collation and collation.deterministic else None
+    return None
+
+
+def order_sql(lookup_query: LookupQuery, parameters: int) -> str:
+    """A select of the positions of a lookup's values but NULL, in the order of those. It takes the same arrays."""
+    value = Ref(0, "c2")
+    present, order = Construct(Syntax.IS_NOT_NULL, (value,)), Tail((SortKey(value, ""),))
+    select = Select((Ref(0, "c1"),), Partial(0), (present,), tail=order)
+    return render(select, {0: [INT4, lookup_query.operands[0].physical.type]}, parameters)
+
+
+def answered(
+    query: EngineQuery, results: Mapping[LookupQuery, LookupResult], arguments: Arguments
+) -> tuple[EngineQuery, Arguments]:
+    """The query with its lookups' results in it, and its arguments.
+
+    Where those only leave a few texts of some columns, the texts are further arguments, so the query is a known one.
+    """
+    passing: dict[Scalar, set[str | None]] = {}
+    for test in _text_filters(query):
+        result, (subject,) = results[test.lookup_query], test.subjects
+        texts = result.texts[test.lookup_query.domain.outputs.index(subject)]
+        own = {texts[at] for (at,) in result.rows}
+        passing[subject] = passing.get(subject, own) & own
+    if not passing or not all(0 < len(each) <= _MOST_LISTED and None not in each for each in passing.values()):
+        return _with_results(query, results), arguments
+    lengths = tuple((subject, 1 << (len(texts) - 1).bit_length()) for subject, texts in passing.items())
+    listed = (text for subject, length in lengths for text in islice(cycle(sorted(passing[subject], key=str)), length))
+    return _with_lists(query, lengths, len(arguments)), [*arguments, *listed]
+
+
+@lru_cache(512)
+def _text_filters(query: EngineQuery) -> list[Lookup]:
+    """A query's lookups, if each is a term of its own filter, and tests one text."""
+    terms = [each for each in query.filter if isinstance(each, Lookup) and len(each.subjects) == 1]
+    in_all = sum(isinstance(part, Lookup) for each in query.queries() for part in each.scalars())
+    return terms if len(terms) == in_all and all(x.subjects[0].physical.kind is Kind.TEXT for x in terms) else []
+
+
+@lru_cache(512)
+def _with_lists(query: EngineQuery, lengths: tuple[tuple[Scalar, int], ...], first: int) -> EngineQuery:
+    (trace := Trace()).close(())
+    numbers, terms = count(first), [each for each in query.filter if not isinstance(each, Lookup)]
+    for subject, length in lengths:
+        items = (Parameter(next(numbers), PhysicalType(TEXT), trace) for _ in range(length))
+        terms.append(Operation(Op.IN, (subject, *items), BOOLEAN))
+    return replace(query, filter=tuple(terms))
+
+
+def _with_results(query: EngineQuery, results: Mapping[LookupQuery, LookupResult]) -> EngineQuery:
     done: dict[Lookup, Scalar] = {}
 
     def edit(scalar: Scalar) -> Scalar | None:
@@ -51,7 +134,7 @@ def answered(query: EngineQuery, results: Mapping[LookupQuery, LookupResult]) ->
             done[scalar] = _value(scalar, results[scalar.lookup_query])
         return done[scalar] if isinstance(scalar, Lookup) else None
 
-    return query.with_scalars(edit).with_nested(lambda nested: answered(nested, results))
+    return query.with_scalars(edit).with_nested(lambda nested: _with_results(nested, results))
 
 
 def _value(lookup: Lookup, result: LookupResult) -> Scalar:
