@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -276,6 +277,27 @@ def test_a_commit_is_seen_at_once_and_costs_at_most_one_more_round_trip(db, read
         traffic = reader.ask(TOTALS.format(10))
         assert (reader.route, traffic.errors) == ("cache:c", [])
         assert traffic.batches <= most or is_probed(traffic), "only a merge may send it the long way"
+
+
+def test_no_answer_is_stale_while_another_session_writes(db, reader):
+    template, committed = "SELECT count(*) FROM sale WHERE amount < {} AND sale_id < 0", [0]
+
+    def write():
+        with db.connect(proxied=False) as writer:
+            for number in range(1, 100):
+                writer.must(f"INSERT INTO sale VALUES (-{number}, 1, 0)")
+                committed.append(number)
+                writer.must(f"SELECT pg_sleep({number % 4 * 0.005}); INSERT INTO elsewhere VALUES (1)")
+
+    reader.learn(template)
+    with changed(db, "SELECT", "DELETE FROM sale WHERE sale_id < 0"), ThreadPoolExecutor() as pool:
+        writing, routes = pool.submit(write), set()
+        while not writing.done():
+            least = committed[-1]
+            assert least <= int(reader.proxied.value(template.format(next(_amounts)))) <= committed[-1] + 1
+            routes.add(reader.proxied.route())
+        writing.result()
+    assert routes == {"cache:c"}
 
 
 CHANGES = [
