@@ -27,14 +27,15 @@ CREATE TYPE size AS ENUM ('small', 'large');
 CREATE TABLE city (city_id int PRIMARY KEY, name text NOT NULL);
 CREATE TABLE sale (
     sale_id int PRIMARY KEY, city_id int NOT NULL REFERENCES city, amount int, price numeric(8, 2), weight float8,
-    day date, at timestamptz, code char(3), size size, buyer uuid, note text);
+    day date, at timestamptz, code char(3), size size, buyer uuid, note text, doc jsonb);
 CREATE TABLE target (city_id int PRIMARY KEY, goal int);
 CREATE TABLE elsewhere (n int);
 INSERT INTO city VALUES (1, 'Oslo'), (2, 'Lima'), (3, 'Évry');
 INSERT INTO target VALUES (1, 10), (2, 20), (3, 30);
 INSERT INTO sale SELECT i, 1 + i % 3, i % 100, i % 700 / 7.0, i % 13 / 4.0, DATE '2024-01-01' + i % 90,
     TIMESTAMPTZ '2024-01-01 00:00Z' + i * interval '17 min', chr(97 + i % 5),
-    (ARRAY['small', 'large'])[1 + i % 2]::size, md5((i % 4)::text)::uuid, 'note ' || i FROM generate_series(1, 8000) i;
+    (ARRAY['small', 'large'])[1 + i % 2]::size, md5((i % 4)::text)::uuid, 'note ' || i,
+    jsonb_build_object('k', 'v' || i) FROM generate_series(1, 8000) i;
 CREATE VIEW big AS SELECT * FROM sale WHERE amount > 50;
 ALTER VIEW big OWNER TO owner;
 CREATE FUNCTION net(int) RETURNS int STABLE RETURN $1 - 1;
@@ -197,6 +198,11 @@ def test_other_parameters_take_one_round_trip(reader, condition, values):
         (total("day < '{}'"), ("2024-02-01", "infinity", "02/03/2024", "2024-02-30", "today", "2024-01-05")),
         (total("note LIKE '{}'"), ("note 1%", "note _", "%\\", "%7")),
         (total("size = '{}'"), ("small", "huge")),
+        (total("doc -> 'k' = '{}'"), ('"v1"', '"v2"', "NaN", r'"\u0000"', r'"\ud800"', "v3", '"v4"')),
+        (
+            "SELECT day - DATE '{}', count(*) FROM sale GROUP BY ROLLUP (day - DATE '2024-01-10', day)",
+            ("2024-02-01", "2024-01-10"),
+        ),
         ("SELECT city_id, sum(amount) FROM sale WHERE at >= '{}' GROUP BY 1", ("2024-02-01 10:00Z", TIMES[0])),
         ("SELECT day - DATE '{}', count(*) FROM sale GROUP BY day - DATE '2024-01-10'", DAYS),
         ("SELECT sum(day - DATE '{}') FROM sale", DAYS),

@@ -19,6 +19,9 @@ from rewriter.physical.documents import emptied
 from rewriter.physical.nodes import BOOLEAN, Inexact, Op, Scalar, Value, all_of, found, is_present, require
 
 _MOST_CHARACTERS, _MOST_VALUES = 2_000, 30
+_STRING = re.compile(r'"(?:\\.|[^"\\])*"')
+_NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")  # Python takes their escapes, and jsonb does not.
+_NOT_JSONB = "the constant is no jsonb"
 
 
 def function(lowering: Context, name: str, args: Sequence[Expr]) -> Scalar:
@@ -97,7 +100,7 @@ def _printed(scalar: Any) -> Value:
 
 
 def _parsed(lowering: Context, expr: Expr) -> Any:
-    """A constant document. PostgreSQL has accepted it already."""
+    """A constant document. PostgreSQL need not have seen a literal, so one that it would reject is not lowered."""
     if isinstance(expr, String):
         document = expr.value
     else:
@@ -105,7 +108,12 @@ def _parsed(lowering: Context, expr: Expr) -> Any:
         require(held.type_oid == JSONB.oid, NOT_CONSTANT)
         document = found(held.data, NOT_CONSTANT)[1:].decode()  # After the format's version.
     require(len(document) <= _MOST_CHARACTERS, "the constant is too long")
-    bare = re.sub(r'"(\\.|[^"\\])*"', "", document)
+    bare = _STRING.sub("", document)
     is_small = sum(map(bare.count, ",[{")) <= _MOST_VALUES and not re.search(r"\d[eE][+-]?\d{3}", bare)
     require(is_small, "the constant is too long")
-    return json.loads(document, parse_float=Decimal, parse_int=Decimal)
+    try:
+        strings = "".join(map(json.loads, _STRING.findall(document)))
+        require(not (_NO_CHARACTER.search(strings) or re.search("NaN|Infinity", bare)), _NOT_JSONB)
+        return json.loads(document, parse_float=Decimal, parse_int=Decimal)
+    except ValueError:
+        raise Inexact(_NOT_JSONB) from None
