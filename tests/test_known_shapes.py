@@ -456,6 +456,20 @@ def test_within_a_transaction_a_guard_that_raises_harms_nothing_and_its_locks_ar
     assert reader.proxied.must("COMMIT").tag == "COMMIT"
 
 
+def test_a_role_that_takes_the_name_of_another_gets_none_of_its_privileges(db):
+    db.direct.must("CREATE ROLE one LOGIN; CREATE ROLE two LOGIN; GRANT SELECT ON sale, city TO one, two")
+    db.direct.must("GRANT SELECT ON big TO one")
+    first = Pair(db, "one")
+    with first.proxied, first.direct:
+        first.learn(OF_VIEW)
+    db.direct.must("ALTER ROLE one RENAME TO former; ALTER ROLE two RENAME TO one")
+    second = Pair(db, "one")
+    with second.proxied, second.direct:
+        second.learn(TOTALS)
+        second.ask(OF_VIEW.format(10))
+        assert second.route == "postgres:error"
+
+
 def test_it_waits_for_a_lock_as_the_original_would(db, reader):
     reader.learn(TOTALS)
     with db.connect(proxied=False) as holder:

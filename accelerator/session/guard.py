@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from accelerator.interface import Request
-from accelerator.session.probe import SESSION_SETTINGS, Probe
+from accelerator.session.probe import ROLE_OID_SQL, SESSION_SETTINGS, Probe
 from catalog.labels import ANY_LABEL_SQL
 from catalog.privileges import readable_tables_sql
 from catalog.sql import with_builtin_operators
@@ -82,7 +82,7 @@ class Guard(NamedTuple):
     @classmethod
     def of(cls, probe: Probe, named: Named, cached: Mapping[int, Table], versions: str, *, is_named: bool) -> "Guard":
         """The guard for what a probe found. `versions` are those of the watched rows, as they were before it."""
-        tests = [*_TESTS, *[_IS_NOT_REPLACED] * is_named]
+        tests = [*_TESTS, f"{ROLE_OID_SQL} = '{probe.state.role_oid}'", *[_IS_NOT_REPLACED] * is_named]
         tests += [f"{named.watched.versions_sql} = {quote_literal(versions)}"] if any(named.watched) else []
         passes = with_builtin_operators(" AND ".join(f"({each})" for each in tests))
         verdict = f"pg_catalog.boolin(pg_catalog.textout(CASE WHEN {passes} THEN 'true' ELSE '{CHANGED}' END))"

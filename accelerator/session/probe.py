@@ -50,6 +50,7 @@ SESSION_SETTINGS = (
     *_REQUIRED,
     "jit",
 )
+ROLE_OID_SQL = "pg_catalog.to_regrole(pg_catalog.quote_ident(current_user))::pg_catalog.oid"
 _SETTINGS = (*SESSION_SETTINGS, *_CHEAP_PLANNING)
 _SETTINGS_SQL = (
     "SELECT "
@@ -65,6 +66,7 @@ class SessionState(NamedTuple):
     """All of a session that a plan may rest on."""
 
     role: str
+    role_oid: int  # Its name may have been another role's.
     schemas: tuple[str, ...]
     settings: tuple[str | None, ...]  # The `SESSION_SETTINGS`.
 
@@ -179,7 +181,7 @@ async def probe(
             injected.next_batch.run(_RESTORE_SQL, bind=Bind(values=values[-len(_CHEAP_PLANNING) :]))
 
     settings = {name: (value or b"").decode(errors="replace") for name, value in zip(_SETTINGS, values, strict=True)}
-    snapshot, role, wrote, schemas, readable, has_labels, replaced, *relations = (
+    snapshot, role, role_oid, wrote, schemas, readable, has_labels, replaced, *relations = (
         value or b"" for value in facts_reply.rows[0]
     )
     injected.role = role.decode(errors="replace")
@@ -200,6 +202,7 @@ async def probe(
     readable_oids = {int.from_bytes(oid or b"") for oid in decode_array(readable)[1]}
     state = SessionState(
         injected.role,
+        int.from_bytes(role_oid),
         tuple(name.decode(errors="replace") for name in filter(None, decode_array(schemas)[1])),
         tuple(None if value is None else value.decode(errors="replace") for value in values[: len(SESSION_SETTINGS)]),
     )
@@ -237,6 +240,7 @@ def _facts_sql(relations: int, named_statement: bool) -> bytes:
     columns = [
         SNAPSHOT_SQL,
         "current_user",
+        ROLE_OID_SQL,
         "pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL",
         "pg_catalog.current_schemas(true)",
         readable_tables_sql("$1", "$2"),
