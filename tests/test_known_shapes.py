@@ -224,6 +224,7 @@ def test_values_that_a_plan_was_not_made_for_get_postgres_own_reply(reader, temp
     [
         (total("name <= '{}'"), ("Lima", "lima", "Osl", "")),
         (total("name ILIKE '{}%'"), ("l", "é", "_")),
+        (total("note IN ('" + "long" * 1100 + "', '{}')"), ("note 1", "note 2")),
         (total("at > now() - interval '{} days'"), (9000, 1100, 9001)),
         (total("at > TIMESTAMPTZ '2024-04-01' - interval '{} months'"), (1, 2, 3)),
         ("SELECT note FROM sale WHERE amount > (SELECT max(goal) + 68 FROM target WHERE goal <= {})", (30, 20, 35)),

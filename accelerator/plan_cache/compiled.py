@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from accelerator.plan_cache.constants import Constants, Evaluations
+from accelerator.plan_cache.constants import Constants, Evaluations, are_long
 from accelerator.session.facts import read_zone
 from accelerator.session.guard import Named, Permit
 from rewriter.binder.context import Bound
@@ -126,8 +126,10 @@ class Compiled:
 
     async def bound(self, evaluations: Evaluations, ask: Ask) -> Planned | None:
         """The plan for a statement that it `fits`. None if a guard fails. Raises a Refusal if that is what it holds."""
-        given = (*evaluations.literals, *await evaluations.values(self.analysed.constants))
-        if not replay(self.steps, arguments := [*given, *self.samples[len(given) :]]):
+        literals, constants = evaluations.literals, await evaluations.values(self.analysed.constants)
+        arguments = [*literals, *constants, *self.samples[len(literals) + len(constants) :]]
+        is_long = are_long((*literals, *(each.data for each in constants)))
+        if not await _replayed(self.steps, arguments, is_long=is_long):
             return None
         for wanted, zone in self.zones.items():
             if await read_zone(evaluations.injected, evaluations.probe, wanted) != zone:
@@ -146,6 +148,9 @@ class Compiled:
             if (records := await ask(Planned(question, list(arguments), self.analysed, self.basis.reading))) is None:
                 return False
             arguments[number] = records
-        if sum(len(arguments[number].rows) for number in self.questions) <= _ROWS_ON_THE_LOOP:
-            return replay(self.later_steps, arguments)
-        return await asyncio.to_thread(replay, self.later_steps, arguments)
+        rows = sum(len(arguments[number].rows) for number in self.questions)
+        return await _replayed(self.later_steps, arguments, is_long=rows > _ROWS_ON_THE_LOOP)
+
+
+async def _replayed(steps: Sequence[Step], arguments: list[Any], *, is_long: bool) -> bool:
+    return await asyncio.to_thread(replay, steps, arguments) if is_long else replay(steps, arguments)

@@ -1,6 +1,6 @@
 """A statement's constants: having PostgreSQL evaluate them, or going ahead on a guess that it then confirms."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from accelerator.interface import Request
 from accelerator.plan_cache.guessing import guessed
@@ -15,6 +15,12 @@ from rewriter.logical.trees import nodes_of, walk
 from rewriter.lowering.session_inputs import Constant
 
 _MOST_REMEMBERED = 256
+_BYTES_ON_THE_LOOP = 4 << 10
+
+
+def are_long(values: Iterable[bytes | None]) -> bool:
+    """Whether working through these literals or constants, lists as a rule, would hold up other clients."""
+    return sum(map(len, filter(None, values))) > _BYTES_ON_THE_LOOP
 
 
 class Constants:
@@ -66,6 +72,8 @@ class Evaluations:
         """Guess their values if it can, and queue them to be evaluated. `were_right` must be asked afterwards."""
         if not constants.exprs:
             return True
+        if are_long((*self.literals, *self._bind.values)):
+            return False
         if (values := constants.guess(self.literals, self._bind, self.probe)) is not None:
             self._guesses[spliced(constants.sql, self.literals)] = constants, values
             self._queued(constants)
