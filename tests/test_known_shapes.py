@@ -172,6 +172,28 @@ def test_other_literals_take_one_round_trip(reader, template, values):
 
 
 @pytest.mark.parametrize(
+    ("aggregate", "values", "unlike"),
+    [
+        ("sum(CASE WHEN name = '{}' THEN price ELSE 0 END) / sum(price)", ("Oslo", "Lima", "Évry", "it''s"), ()),
+        ("sum(CASE WHEN price < {} THEN price ELSE 0 END)", ("1.25", "9.75", "0.00", "99.99"), ("1.255", 7)),
+        ("count(*) FILTER (WHERE size = '{0}'), avg(amount) FILTER (WHERE size <> '{0}')", ("small", "large"), ("x",)),
+        ("count(DISTINCT buyer) FILTER (WHERE amount IN (1, {}))", (2, 3, 4, 1), (5000000000, "2.5")),
+        ("max(CASE WHEN note LIKE '{}' THEN amount END)", ("note 1%", "note 22%", "x%"), ("note _", "%\\")),
+        ("sum(CASE WHEN amount > {} THEN 100 / amount END)", (1, 2, 0, 50), ("-1",)),
+        ("sum(CASE WHEN upper(code) = '{}' THEN 1 ELSE 0 END)", ("A", "B", "C", "z"), ()),
+    ],
+)
+def test_a_literal_within_an_aggregate_becomes_a_parameter_once_it_has_varied(reader, aggregate, values, unlike):
+    template = f"SELECT city_id, {aggregate} FROM sale JOIN city USING (city_id) GROUP BY 1 ORDER BY 1"
+    for value in values[:2]:
+        wait_until(lambda value=value: reader.ask(template.format(value)).batches == 1)
+    for value in values[2:]:
+        reader.assert_known(template.format(value))
+    for value in unlike:
+        reader.ask(template.format(value))
+
+
+@pytest.mark.parametrize(
     ("condition", "values"),
     [
         ("amount > $1", ("5", "-3", struct.pack("!i", 70))),

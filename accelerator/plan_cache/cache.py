@@ -56,6 +56,7 @@ class Template:
     shape: Shape
     plans: list[Compiled] = field(default_factory=list)  # The newest first.
     watched: dict[tuple[str, ...], Watched] = field(default_factory=dict)  # For its last plan, by search path.
+    varied: frozenset[int] = frozenset()  # The slots of literals that some plan fixed, and a statement had otherwise.
 
 
 class Parsed(NamedTuple):
@@ -182,8 +183,11 @@ class Planner:
             self._compiling.discard(key)
             self._keep(parsed.template, new)
 
+        template, literals = parsed.template, parsed.literals
+        template.varied |= {slot for each in template.plans for slot, fixed in each.fixed if literals[slot] != fixed}
         compiling = self._compiling.now(
-            key, lambda: Compiling(self._store, self._threads, parsed.sql, parsed.literals, basis, meaning, keep)
+            key,
+            lambda: Compiling(self._store, self._threads, parsed.sql, literals, template.varied, basis, meaning, keep),
         )
         async with AsyncExitStack() as held:
             async with evaluations.injected.interruptible():

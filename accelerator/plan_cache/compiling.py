@@ -44,13 +44,14 @@ class Compiling:
         threads: PlanningThreads,
         sql: bytes,
         literals: Sequence[bytes],
+        varied: frozenset[int],
         basis: Basis,
         meaning: Meaning,
         keep: Callable[[Compiled], None],
     ) -> None:
         self.lock = asyncio.Lock()
         self._store, self._sql, self._literals, self._basis, self._meaning = store, sql, literals, basis, meaning
-        self._loop, self._keep = asyncio.get_running_loop(), keep
+        self._loop, self._keep, self._varied = asyncio.get_running_loop(), keep, varied
         self._stages: Memo[Any] = Memo(threads)
         self._trace, self._progress = Trace(literals), Progress()
         self._inputs: SessionInputs | None = None
@@ -89,7 +90,7 @@ class Compiling:
 
     def _analysed(self, probe: Probe) -> Analysed:
         own = replace(self._meaning.statement, tree=parse(self._sql.decode()).tree)
-        literals = Literals(self._literals, slots_of(self._sql), self._trace.read)
+        literals = Literals(self._literals, slots_of(self._sql), self._trace.read, self._varied)
         bound, checks, wanted = analyze(own, self._meaning.names(probe), literals)
         return Analysed(
             bound,

@@ -2,13 +2,14 @@
 
 An open literal equals no other, so it must stand where nothing turns on two expressions being alike.
 Example: those that a WHERE, an ON or a HAVING compares with, the ends of a series, any date, and the last LIMIT.
+So are those that an aggregate's CASE or FILTER compares with, if they are times or have been seen to vary.
 Near miss: in `SELECT x > 5 ... GROUP BY x > 5` the two must stay the same, and in `data ->> 'kind' = 'a'` a cache may
 have stored the path. Both stay as they are, and a statement with others there gets a plan of its own.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -46,6 +47,7 @@ class Literals(NamedTuple):
     written: Sequence[bytes]
     slots: Mapping[int, int]  # By where each starts in the text. Only those in plain quotes or digits are here.
     read: Callable[[int], bytes]  # Gives one as it is written, and ties the plan to it.
+    varied: Set[int] = frozenset()  # The slots in which statements of this template have been seen to differ.
 
 
 def opened(query: Query, literals: Literals) -> Query:
@@ -57,7 +59,8 @@ def opened(query: Query, literals: Literals) -> Query:
     keys = {key for key in keys if _slots([key])}
     alike = [node for node in nodes if isinstance(node, Expr) and node in keys] if keys else []
     last = filter(None, (query.tail.limit, query.tail.offset))
-    everywhere, varying = _slots([query]), _slots([*last, *(part for node in nodes for part in _varying(node))])
+    everywhere = _slots([query])
+    varying = _slots([*last, *(part for node in nodes for part in _varying(node, literals.varied))])
     # The binder may have taken one literal for another that is spelled alike.
     merged = {literals.written[slot] for slot in literals.slots.values() if slot not in everywhere}
     fixed = _slots(alike).keys() | {slot for slot in everywhere if literals.written[slot] in merged}
@@ -95,7 +98,7 @@ def _keys(node: Node) -> Iterable[Expr]:
     return ()
 
 
-def _varying(node: Node) -> Iterator[Expr]:
+def _varying(node: Node, varied: Set[int]) -> Iterator[Expr]:
     """The constants directly within a node that a dashboard may vary."""
     match node:
         case Select(outputs, where=where, having=having):
@@ -108,10 +111,12 @@ def _varying(node: Node) -> Iterator[Expr]:
             yield from (cell for row in rows for cell in row.args if _is_plain_constant(cell))
         case Series(_, SetCall(Call(_, args)) | Call(_, args)):
             yield from filter(is_constant, args)
-        case Aggregate(Call(_, args), filter=condition):  # Other tests in there are often those of a roll-up.
+        case Aggregate(Call(_, args), filter=condition):
             cases = (each for each in args if isinstance(each, Construct) and each.syntax is Syntax.CASE)
             tests = [*filter(None, [condition]), *(test for each in cases for test in each.args[:-1:2])]
-            yield from _compared(tests, _is_time)
+            times = set(map(id, _compared(tests, _is_time)))
+            # Other tests in there seldom vary, and are often those of a roll-up, or repeated in another aggregate.
+            yield from (each for each in _compared(tests) if id(each) in times or not varied.isdisjoint(_slots([each])))
 
 
 def _compared(conditions: Iterable[Expr], is_wanted: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
