@@ -17,7 +17,7 @@ KERNEL_SEARCH_ROWS = 30  # Finding one range of its rows costs as much as readin
 KERNEL_CELL = 1.5e-7  # A value that the kernel prints.
 PARTIAL_ROW = 4e-6  # A row that it hands to PostgreSQL.
 LOOKUP_VALUE = 3e-6  # A value that PostgreSQL is asked about.
-LISTED_VALUE = 3e-6  # A value that PostgreSQL lists for the engine.
+LISTED_VALUE = 2e-5  # A value that PostgreSQL lists for the engine.
 LIVE_TABLE, LIVE_ROW = 0.04, 1e-7  # A table read in PostgreSQL is dear, as a commit can then void the answer.
 MIRROR = 0.01  # After a change to any dimension, a query of a mirror waits for a merge.
 

@@ -124,7 +124,7 @@ class _Search:
 
     def __init__(self, query: Query, planner: SelectPlanner, inputs: SessionInputs) -> None:
         self.planner, self._query, self._inputs = planner, query, inputs
-        rewrite = planner.for_questions().rewrite_block
+        rewrite = planner.without_table_lookups().rewrite_block
         self._questions = Questions(rewrite, planner.partial_rows, planner.seconds, planner.ids, inputs)
         self._unaided: Query | None = None
         self._asking: tuple[SelectPlanner, WithConstants | None] | None = None

@@ -159,8 +159,8 @@ class SelectPlanner:
     def reductions_in(self, *roots: Node) -> dict[int, Reduction]:
         return {node.id: self._reductions[node.id] for node in nodes_of(Partial, *roots)}
 
-    def for_questions(self) -> "SelectPlanner":
-        """A planner of questions. It makes no lookup that reads a table, as no guard would check that."""
+    def without_table_lookups(self) -> "SelectPlanner":
+        """A planner that makes no lookup that reads a table. Questions need one, as no guard would check that."""
         other = self._anew()
         other._asks_tables = False
         return other
@@ -280,8 +280,12 @@ class SelectPlanner:
     def _as_one(self, select: Select) -> Select:
         """Make the candidate in which the engine does all of the select's joins. Raises Inexact."""
         self._matches = []
-        select, source, rest = self._join_pushdown(sealed=False).joined(windows_below_limit(select, next(self.ids)))
-        require((joined := source.query(grouped=False)).nested and joined.tables)
+        given, pushdown = select, self._join_pushdown(sealed=False)
+        select, source, rest = pushdown.joined(windows_below_limit(select, next(self.ids)))
+        joined = source.query(grouped=False)
+        if self._asks_tables and not joined.nested and any(scans_in(each.expr) for each in lookups_of(joined)):
+            return self.without_table_lookups()._as_one(given)  # A lookup took a subquery that a mirror may have.
+        require(joined.nested and joined.tables)
         id_, own = next(self.ids), self._matches
         above = rebuild_below(replace(select, source=None, where=tuple(rest)), self.rewrite_block)
         self._matches = own

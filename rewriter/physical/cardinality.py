@@ -121,7 +121,12 @@ def tests_in(query: EngineQuery) -> int:
 
 
 def _folds_well(query: EngineQuery) -> bool:
-    """Whether a grouping is taken to fold rows whatever its keys' values: it reads parts of texts, or a window."""
+    """Whether a grouping is taken to fold rows whatever its keys' values.
+
+    It reads parts of texts or a window, or it counts distinct values, as no one does in groups of one row.
+    """
+    if any(each.op is Op.COUNT_DISTINCT for each in query.measures):
+        return True
     below = (each for nested in query.nested for inner in nested.query.queries() for each in inner.outputs)
     return any(isinstance(each, Window) for each in below) or _has_parts(query.outputs)
 
