@@ -16,6 +16,7 @@ from typing import TypeVar
 from advisor.advice import Advice, Policy
 from advisor.backoff import Backoff
 from advisor.design.spelling import identifier
+from advisor.design.wide_design import fact_of
 from advisor.findings import Findings
 from advisor.ledger import Ledger
 from advisor.memory import Memory, Shape, memorise, recall
@@ -69,13 +70,14 @@ class Advisor:
         self.workload.entries |= {(entry.digest, entry.schemas): entry for entry in entries}
         self._ledger.resume(memory.idle, max(self._policy.idle_seconds - _GRACE_SECONDS, 0))
         self._backoff.resume(memory.waits)
-        self._wide.setbacks = memory.setbacks
+        self._wide.setbacks, self._wide.dismissed = memory.setbacks, memory.dismissed
         self._task = asyncio.create_task(self._run())
 
-    def dismiss(self, cache: Cache) -> bool:
+    async def dismiss(self, cache: Cache) -> bool:
         """Note that a person is dropping a cache. Returns whether it is the advisor's, which must not bring it back."""
         if is_own := self._policy.acts and cache.definition.automatic:
-            self._wide.dismissed.append(cache.definition)
+            self._wide.dismissed |= {fact_of(cache.definition)}
+            await asyncio.to_thread(self._saver(()))
         return is_own
 
     async def advise(self, *, with_rollups: bool = True) -> list[Advice]:
@@ -221,8 +223,9 @@ class Advisor:
         waits = self._backoff.waits({each.statement: _AFTER_A_CRASH_SECONDS for each in under_way})
 
         def save() -> None:
-            with self._saving:  # At the end, an earlier save may still be on its thread.
-                memory = Memory(shapes=list(map(Shape.of, entries)), idle=idle, setbacks=setbacks, waits=waits)
+            with self._saving:  # An earlier save may still be on its thread.
+                shapes, dismissed = list(map(Shape.of, entries)), self._wide.dismissed
+                memory = Memory(shapes=shapes, idle=idle, setbacks=setbacks, waits=waits, dismissed=dismissed)
                 memorise(self._store.directory, memory)
 
         return save

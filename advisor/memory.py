@@ -109,6 +109,14 @@ class _Usage(BaseModel):
     columns: frozenset[Place]
     filters: tuple[tuple[Place, int], ...]
     keys: frozenset[Place] | None
+    nearby: frozenset[Place] = frozenset()
+
+    @classmethod
+    def of(cls, share: float, usage: Usage) -> Self:
+        return cls(share=share, **{name: getattr(usage, name) for name in cls.model_fields.keys() - {"share"}})
+
+    def usage(self) -> Usage:
+        return Usage(self.fact, self.columns, self.filters, self.keys, nearby=self.nearby)
 
 
 class Shape(BaseModel):
@@ -132,10 +140,7 @@ class Shape(BaseModel):
         return cls(
             **{name: getattr(entry, name) for name in (*_AS_THEY_ARE, "is_hopeless")},
             age=time.monotonic() - entry.seen_at,
-            usages=[
-                _Usage(share=share, fact=each.fact, columns=each.columns, filters=each.filters, keys=each.keys)
-                for share, each in entry.usages
-            ],
+            usages=[_Usage.of(share, each) for share, each in entry.usages],
             demanded=_Demand.all_of(frozenset().union(*entry.demanded)),
             guessed=_Demand.all_of(entry.guessed),
         )
@@ -144,7 +149,7 @@ class Shape(BaseModel):
         entry = Entry(
             **{name: getattr(self, name) for name in _AS_THEY_ARE},
             seen_at=time.monotonic() - self.age,
-            usages=[(each.share, Usage(each.fact, each.columns, each.filters, each.keys)) for each in self.usages],
+            usages=[(each.share, each.usage()) for each in self.usages],
             least_seconds=math.inf if self.is_hopeless else None,
             guessed=frozenset(each.demand() for each in self.guessed),
         )
@@ -161,6 +166,7 @@ class Memory(BaseModel):
     idle: list[tuple[str, str | None, Amount]] = []  # For each cache and roll-up, the seconds since it was used.
     setbacks: dict[str, Amount] = {}  # By the fact's name.
     waits: dict[str, tuple[Amount, Amount]] = {}  # As `Backoff` has them.
+    dismissed: frozenset[str] = frozenset()  # The facts of the advisor's caches that a person has dropped.
 
 
 def recall(directory: DataDirectory) -> tuple[Memory, list[Entry]]:
@@ -177,7 +183,7 @@ def recall(directory: DataDirectory) -> tuple[Memory, list[Entry]]:
 
 def memorise(directory: DataDirectory, memory: Memory) -> None:
     """Replace the file. This blocks."""
-    if memory.shapes or memory.idle or (directory.path / _FILE).exists():
+    if memory.shapes or memory.idle or memory.dismissed or (directory.path / _FILE).exists():
         try:
             directory.replace(directory.path / _FILE, memory.model_dump_json())
         except OSError as error:

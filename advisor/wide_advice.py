@@ -12,9 +12,9 @@ from functools import partial
 
 from advisor.advice import Advice, Policy
 from advisor.design.rollup_design import RECURRING_CALLS
-from advisor.design.spelling import identifier, unused_name
+from advisor.design.spelling import identifier, table_name, unused_name
 from advisor.design.usage import Usage, paths_of, places_of
-from advisor.design.wide_design import Designer, create_statement
+from advisor.design.wide_design import Designer, create_statement, fact_of
 from advisor.findings import Findings
 from advisor.rehearsal import Rehearsals
 from advisor.workload import Entry
@@ -65,7 +65,7 @@ class _Case:
 class WideAdvice:
     def __init__(self, store: Store, findings: Findings, rehearsals: Rehearsals, policy: Policy) -> None:
         self._store, self._findings, self._rehearsals, self._policy = store, findings, rehearsals, policy
-        self.dismissed: list[Definition] = []  # The advisor's caches that a person has dropped.
+        self.dismissed: frozenset[str] = frozenset()  # The facts of the advisor's caches that a person has dropped.
         self.setbacks: dict[str, float] = {}  # By the fact's name. They fade with time.
         self._hits_when_built: dict[int, int] = {}
 
@@ -189,7 +189,7 @@ class WideAdvice:
         held = {each.version.wide.schema.roles[0].table for each in caches if each.version}
         if any(each.qualified_name == fact.qualified_name and each.oid != fact.oid for each in held):
             return True
-        return any(map(designer.is_fact_of, (*self.dismissed, *lost)))
+        return table_name(fact) in (*(self.dismissed if self._policy.acts else ()), *map(fact_of, lost))
 
     async def _build(self, fact: Table, definition: Definition, own: Cache | None, entries: set[Entry]) -> None:
         """Build or redefine a cache. A failure raises the next price.

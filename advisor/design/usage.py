@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from catalog.tables import Pairs, Table
 from catalog.types import TIMES
 from rewriter.definition.stored_expressions import storable_parts
-from rewriter.logical.join_graph import equated, equivalence_classes, normalise
+from rewriter.logical.join_graph import Group, equated, equivalence_classes, normalise
 from rewriter.logical.nodes import (
     Aggregate,
     Call,
@@ -41,8 +41,11 @@ from rewriter.lowering.session_inputs import SessionInputs
 from rewriter.matching.cache_schema import CacheSchema
 
 BOUND = 0  # Stands for a range filter, in place of a number of values.
+SUBQUERY = -1  # Likewise, for the values of a subquery.
+SOME_VALUES = 3  # How many values an array is assumed to have.
+_BY_FOREIGN_KEY, _BY_UNIQUE_KEY, _BY_DATA = range(3)
 _ADDITIVE = ("count", "sum", "avg", "min", "max", "bool_and", "bool_or", "every")
-_SOME_VALUES = 3  # How many values an array is assumed to have.
+_LEAST_DIMENSION = 0.01  # Of the fact's rows. For a smaller table, PostgreSQL can be handed a partial row for each key.
 
 
 class Step(NamedTuple):
@@ -60,10 +63,19 @@ Place: TypeAlias = tuple[Path, str]  # A column.
 class Usage:
     fact: int
     columns: frozenset[Place]
-    filters: tuple[tuple[Place, int], ...]  # Each with how many values pass, or BOUND.
+    filters: tuple[tuple[Place, int], ...]  # Each with how many values pass, BOUND or SUBQUERY.
     keys: frozenset[Place] | None  # That a roll-up would need, roughly. None if the select does not group.
     expressions: frozenset[Expr] = frozenset()  # Those that a cache might store. The fact is their relation 0.
     grouped_by: frozenset[Expr] = frozenset()  # Those of them that are in its GROUP BY.
+    nearby: frozenset[Place] = frozenset()  # What the statement's other selects read of the fact's dimensions.
+
+
+class _Statement(NamedTuple):
+    """What all the selects of a statement have."""
+
+    used: set[Ref]
+    scans: list[Scan]
+    equal: Mapping[Ref, list[Ref]]
 
 
 def usages_of(query: Query, session_inputs: SessionInputs) -> list[Usage]:
@@ -71,8 +83,11 @@ def usages_of(query: Query, session_inputs: SessionInputs) -> list[Usage]:
     selects = [node for node in walk(query) if isinstance(node, Select)]
     if not any(is_aggregation(each) or each.distinct is not None or each.tail.limit for each in selects):
         return []
-    used = refs(query)
-    return list(dict.fromkeys(usage for select in selects for usage in _in_select(select, used, session_inputs)))
+    joins = {each: list(normalise(each.source, each.where).groups()) for each in selects if each.source is not None}
+    groups = [group for own in joins.values() for group in own]
+    whole = _Statement(refs(query), [scan for each in groups for scan in each.scans], _equalities(groups))
+    usages = (usage for select, own in joins.items() for usage in _in_select(select, own, whole, session_inputs))
+    return list(dict.fromkeys(usages))
 
 
 def paths_of(schema: CacheSchema) -> dict[int, Path]:
@@ -92,14 +107,20 @@ def places_of(schema: CacheSchema) -> set[Place]:
     return {(paths[column.relation], column.name) for column in (*schema.columns, *keys) if column.relation in paths}
 
 
-def _in_select(select: Select, used: set[Ref], session_inputs: SessionInputs) -> Iterator[Usage]:
-    """One select's usages. Its largest table is a fact, with all that it reaches; so is the largest of the rest."""
-    if select.source is None:
-        return
-    groups = list(normalise(select.source, select.where).groups())
+def _conditions(groups: list[Group]) -> list[Expr]:
     conditions = [each for group in groups for each in group.conditions]
-    conditions += [each for group in groups for join in group.full_joins for each in join.on]
-    equal = equivalence_classes(map(equated, conditions))
+    return conditions + [each for group in groups for join in group.full_joins for each in join.on]
+
+
+def _equalities(groups: list[Group]) -> Mapping[Ref, list[Ref]]:
+    return equivalence_classes(map(equated, _conditions(groups)))
+
+
+def _in_select(
+    select: Select, groups: list[Group], statement: _Statement, session_inputs: SessionInputs
+) -> Iterator[Usage]:
+    """One select's usages. Its largest table is a fact, with all that it reaches; so is the largest of the rest."""
+    conditions, equal, used = _conditions(groups), _equalities(groups), statement.used
     whole = (each for each in aggregates(select) if each.distinct or each.call.name not in _ADDITIVE)
     distinct = select.outputs if select.distinct == () and not is_aggregation(select) else ()
     keyed = refs(*select.group_by, *distinct, *whole, *(each for each in conditions if not equated(each)))
@@ -125,7 +146,28 @@ def _in_select(select: Select, used: set[Ref], session_inputs: SessionInputs) ->
             keys if is_aggregation(select) or distinct else None,
             frozenset(_calls(row_local, fact.id, session_inputs)),
             frozenset(call for key in select.group_by for call in _calls(key, fact.id, session_inputs)),
+            frozenset(_nearby(fact, paths, statement)),
         )
+
+
+def _nearby(fact: Scan, paths: Mapping[Scan, Path], statement: _Statement) -> Iterator[Place]:
+    """The columns that other selects read of the fact's larger dimensions, whose mirrors could then serve those.
+
+    Example: the customer's, in `FROM customer WHERE balance > 0 AND NOT EXISTS (SELECT FROM orders WHERE ...)`.
+    """
+    least, most = _LEAST_DIMENSION * fact.table.rows, fact.table.rows
+    others = [each for each in statement.scans if each not in paths and least <= each.table.rows <= most]
+    reached = list(paths.items())
+    for parent, path in reached:  # Grows as it is read.
+        for scan in others:
+            if all(each.table.oid != scan.table.oid for each, _ in reached):
+                declared = (key.pairs for key in parent.table.foreign_keys if key.target == scan.table.oid)
+                found = _join(parent, scan, statement.equal)
+                if pairs := found[1] if found and found[0] != _BY_DATA else next(declared, None):
+                    reached.append((scan, (*path, Step(pairs, scan.table.oid))))
+    by_table = {scan.table.oid: path for scan, path in reversed(reached)}
+    by_id = {scan.id: by_table[scan.table.oid] for scan in others if by_table.get(scan.table.oid)}
+    return ((by_id[column.relation], column.name) for column in statement.used if column.relation in by_id)
 
 
 def _calls(node: Node, fact: int, session_inputs: SessionInputs) -> Iterator[Expr]:
@@ -165,13 +207,13 @@ def _join(parent: Scan, scan: Scan, equal: Mapping[Ref, list[Ref]]) -> tuple[int
     )
     for key in parent.table.foreign_keys:
         if key.target == scan.table.oid and key.pairs <= pairs:
-            return 0, key.pairs
+            return _BY_FOREIGN_KEY, key.pairs
     sources = {own: source for source, own in sorted(pairs)}
     for names in scan.table.unique_keys:
         if names <= sources.keys():
-            return 1, frozenset((sources[own], own) for own in names)
+            return _BY_UNIQUE_KEY, frozenset((sources[own], own) for own in names)
     if pairs and _may_be_dimension(scan.table, parent.table):
-        return 2, frozenset((source, own) for own, source in sources.items())
+        return _BY_DATA, frozenset((source, own) for own, source in sources.items())
     return None
 
 
@@ -191,11 +233,11 @@ def _test(condition: Expr) -> tuple[Ref, int] | None:
         case Construct(Syntax.IN, (value, *items)) if all(map(_is_fixed, items)):
             values = len(items)
         case Quantified("=", "ANY", value, candidates) if _is_fixed(candidates):
-            values = _SOME_VALUES
+            values = SUBQUERY if isinstance(candidates, Query) else SOME_VALUES
         case Construct(Syntax.OR, args):
             tests = list(filter(None, map(_test, args)))
             is_one = len(tests) == len(args) and len({column for column, _ in tests}) == 1
-            return (tests[0][0], sum(n for _, n in tests)) if is_one and all(n for _, n in tests) else None
+            return (tests[0][0], sum(n for _, n in tests)) if is_one and all(n > 0 for _, n in tests) else None
         case _:
             return None
     if isinstance(column := uncast(value), Ref):

@@ -1,13 +1,15 @@
 """A fact's wide table: the joins and columns that were seen, the cheap ones that its keys reach, and an order."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from advisor.design.demands import MOMENTS
 from advisor.design.exclusions import Exclusions
 from advisor.design.spelling import expression, identifier, qualified, table_name, unused_name
-from advisor.design.usage import BOUND, Path, Place, Step, Usage, paths_of, places_of
+from advisor.design.usage import BOUND, SOME_VALUES, SUBQUERY, Path, Place, Step, Usage, paths_of, places_of
 from catalog.definitions import Definition
 from catalog.statistics import ColumnStatistics, Statistics
 from catalog.tables import Catalog, Column, Table
@@ -53,17 +55,13 @@ class Designer:
     def may_cache(self) -> bool:
         return self.fact.rows >= _LEAST_FACT_ROWS and self._may_join(())
 
-    def is_fact_of(self, definition: Definition) -> bool:
-        """Whether a definition that the advisor made is of this fact."""
-        return f" FROM {table_name(self.fact)} " in f"{definition.select} "
-
     def attainable(self, usage: Usage) -> set[Place]:
         """A usage's columns that a cache may hold.
 
         If one is barred, so are those of its table and the tables beyond.
         """
-        barred = {path for path, name in usage.columns if not self._may_hold(path, name)}
-        return {place for place in usage.columns if not any(place[0][: len(path)] == path for path in barred)}
+        own = self._unbarred(usage.columns)
+        return own | self._unbarred(usage.nearby) if own or not usage.columns else own
 
     def unstored(self, usage: Usage, schemas: Collection[CacheSchema]) -> set[Expr]:
         """A usage's expressions that read a column of many values, and that none of these caches lists."""
@@ -154,6 +152,10 @@ class Designer:
                     paths += [longer] * (self.table(longer).rows <= self.fact.rows)
         return paths[:MAX_ROLES]
 
+    def _unbarred(self, places: Collection[Place]) -> set[Place]:
+        barred = {path for path, name in places if not self._may_hold(path, name)}
+        return {place for place in places if not any(place[0][: len(path)] == path for path in barred)}
+
     def _may_hold(self, path: Path, name: str) -> bool:
         column = self._column(path, name) if self._may_join(path) else None
         return bool(column and column.type.portable) and not self._is_excluded(path, name)
@@ -191,7 +193,10 @@ class Designer:
     def _shares(self, usage: Usage) -> dict[Place, float]:
         shares: dict[Place, float] = {}
         for place, values in (each for each in usage.filters if self._may_hold(*each[0])):
-            share = BOUND_SHARE if values == BOUND else min(values / self.distinct(place), 1)
+            if values == SUBQUERY and self.distinct(place) > FEW_VALUES:
+                continue  # It may well give thousands of keys, and so some in every block.
+            passing = SOME_VALUES if values == SUBQUERY else values
+            share = BOUND_SHARE if values == BOUND else min(passing / self.distinct(place), 1)
             shares[place] = shares.get(place, 1) * share
         return shares
 
@@ -221,6 +226,12 @@ def largest_rollup(shares: Iterable[float]) -> float:
 
 def _expressions(schema: CacheSchema) -> list[Expr]:
     return [expr for _, expr in schema.outputs if not isinstance(expr, Ref)]
+
+
+def fact_of(definition: Definition) -> str:
+    """The fact of a definition that the advisor made, as `table_name` spells it. It follows the last FROM."""
+    words = re.findall(r"""(?:"[^"]*"|'[^']*'|[^ "'])+""", definition.select or "")
+    return next((word for before, word in reversed(list(pairwise(words))) if before == "FROM"), "")
 
 
 def create_statement(definition: Definition) -> str:

@@ -103,10 +103,10 @@ class CommandRunner:
                 notice(f'cache "{name}" {"already exists" if name in store.caches else "does not exist"}, skipping')
             )
         elif command.verb is Verb.DROP:
-            if self._accelerator.advisor.dismiss(store.named(name)):
-                hint = "List the table in --auto-exclude to keep it out for good."
+            if await self._accelerator.advisor.dismiss(store.named(name)):
+                hint = 'To undo that, stop pgwide and take the table out of "dismissed" in advisor.json.'
                 self._client.tell(
-                    notice("the advisor will not cache this table again until pgwide restarts", hint=hint)
+                    notice("the advisor will not cache this table again, even after a restart", hint=hint)
                 )
             await store.drop(name)
         elif command.verb is Verb.ALTER:

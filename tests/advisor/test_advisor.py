@@ -1,5 +1,6 @@
 """The advisor, as a user meets it: with --auto, and as statements to paste."""
 
+import json
 import re
 
 import pytest
@@ -42,6 +43,8 @@ def test_it_learns_a_dashboard_generalises_and_keeps_it_over_a_restart(rig):
         assert db.advice() == []
         assert "DROP" not in db.log()
         assert "will not cache" in db.proxied.must("DROP CACHE auto_sale").notices[0]["M"]
+        db.restart_with(auto=True)
+        assert json.loads((db.data_dir / "advisor.json").read_text())["dismissed"] == ["public.sale"]
 
 
 def test_it_adds_a_column_that_comes_into_use_and_keeps_no_join_that_repeats_rows(rig):
