@@ -25,7 +25,7 @@ _ROW_SECONDS = 1e-6  # For a row that passes through a node of its plan, in memo
 _AT_BEST = 0.5  # Of a plan's expected time. It is taken to be this fast until it has been timed.
 _FIXED_SECONDS = _AT_BEST * cost.QUERY
 _MARGIN = 1.1  # Near a tie the cache keeps the load off PostgreSQL.
-_QUICK_SECONDS = 0.025
+_NEGLIGIBLE_SECONDS, _QUICK_SECONDS = 0.005, 0.025
 _LIFETIME_SECONDS, _MOST_LIFETIME_SECONDS = 60, 900
 _ALIKE = 4  # Within this factor.
 _AGREEING_ESTIMATES, _MOST_CONSTANTS, _MOST_ROLES = 3, 64, 256
@@ -181,7 +181,8 @@ class RouteHistory:
     """The route times of one shape of statement, kept apart by the size of PostgreSQL's estimate.
 
     A day and a year of the same report are different work, and the estimates tell them apart.
-    An estimate costs a planning, so once a few have agreed, further constants are taken to be like those.
+    An estimate costs a planning, so once a few have agreed, further constants are taken to be like those. So they are
+    if a cache is the faster at every size so far, and at once if its answer takes hardly longer than an estimate.
     """
 
     def __init__(self) -> None:
@@ -200,13 +201,13 @@ class RouteHistory:
     def record(self, constants: Hashable) -> RouteTimes | None:
         """Find the times for these constants. None if an estimate is needed first."""
         record = self._by_constants.get(constants)
-        if record is None and len(self._by_size) == 1 and len(self._by_constants) >= _AGREEING_ESTIMATES:
-            (record,) = self._by_size.values()
+        if record is None and self._needs_no_estimate():
+            record = self.largest
         return record if record and record.estimate.seconds is not None else None
 
     @property
     def largest(self) -> RouteTimes:
-        """The times of its largest statements, for one that is forced and so needs no estimate."""
+        """The times of its largest statements, for one that needs no estimate."""
         return self._by_size[max(self._by_size)] if self._by_size else RouteTimes()
 
     def estimated(self, constants: Hashable, seconds: float, relayed: float | None = None) -> RouteTimes:
@@ -222,6 +223,13 @@ class RouteHistory:
             record.in_postgres.add(relayed)
         record.least_in_cache = _FIXED_SECONDS
         return record
+
+    def _needs_no_estimate(self) -> bool:
+        records, have_agreed = self._by_size.values(), len(self._by_constants) >= _AGREEING_ESTIMATES
+        if have_agreed and len(records) == 1:
+            return True
+        is_negligible = (self.largest.in_cache.last_known or math.inf) < _NEGLIGIBLE_SECONDS
+        return (have_agreed or is_negligible) and not any(each.prefers_postgres for each in records)
 
     def timed_in_postgres(self, constants: Hashable, seconds: float) -> None:
         if record := self.record(constants):

@@ -32,6 +32,7 @@ class Pipeline(Generic[Note]):
         "_syncs_ignored",
         "awaits_copy_data",
         "cursor_commands",
+        "errors",
         "executed",
         "executions",
         "lost",
@@ -48,6 +49,7 @@ class Pipeline(Generic[Note]):
         self._copies_ended = 0  # COPYs that the client ended before the server said that they had begun.
         self.status = IDLE
         self.executions = self.transactions = self.cursor_commands = 0  # Counts of those known to have ended.
+        self.errors = 0  # Of the client's own requests.
         self.skipping = False  # The server is waiting for a Sync that has not been sent.
         self.lost = False  # The model may be wrong, for good: only relaying is safe.
 
@@ -58,8 +60,16 @@ class Pipeline(Generic[Note]):
     @property
     def between_statements(self) -> bool:
         """Whether a Sync sent now would commit, end or revive nothing of the client's."""
-        open_portal = self._bound and self.status != IN_TRANSACTION
-        return self.drained and not (self.skipping or self.executed or open_portal)
+        return self.drained and self.will_be_between_statements()
+
+    def will_be_between_statements(self, *, if_parsed: bool = False) -> bool:
+        """The same, once the proxy's own requests are answered and, `if_parsed`, the client's Parses have succeeded."""
+        if self.skipping or self.executed or (self._bound and self.status != IN_TRANSACTION):
+            return False
+        return all(isinstance(note, Reply) or (if_parsed and tag == b"P") for tag, note in self._pending)
+
+    def awaits(self, note: Note) -> bool:
+        return any(each is note for _, each in self._pending)
 
     @property
     def has_only_read(self) -> bool:
@@ -93,6 +103,7 @@ class Pipeline(Generic[Note]):
             self.became_ready(piece.body)
             self.executions += request != b"S"
         elif not isinstance(note, Reply):
+            self.errors += tag == b"E"
             if tag == b"C" and piece.data.startswith((b"DECLARE", b"CLOSE"), 5):
                 self.cursor_commands += 1
             if tag == b"G":

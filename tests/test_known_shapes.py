@@ -524,3 +524,35 @@ def test_a_named_statement_that_is_replaced_by_sql_is_not_answered_by_its_old_te
         "DO 'BEGIN EXECUTE ''DEALL'' || ''OCATE s''; EXECUTE ''PREPARE s(int) AS SELECT 5::int8 AS count''; END'"
     )
     assert run(reader.proxied).text == [("5",)]
+
+
+@pytest.mark.parametrize("params", [None, ["20"]])
+def test_neither_a_parse_nor_a_sync_costs_a_round_trip(reader, params):
+    sql, client = TOTALS.format("$1" if params else 20), reader.proxied
+
+    def flushes():
+        traffic = reader.db.tap.listen_to(client)
+        with traffic.gate:
+            reply = client.extended(sql, params) if params else client.simple(sql)
+        assert (reply.error, reply.status, client.route()) == (None, "I", "cache:c")
+        return [tag for tag, _ in traffic.sent].count(b"H")
+
+    reader.ask(sql, params)
+    wait_until(lambda: flushes() == 1)
+
+
+@pytest.mark.parametrize("before", [[], [query("BEGIN")]])
+def test_a_parse_that_fails_ahead_of_a_known_shape_is_its_only_reply(reader, before):
+    sql = TOTALS.format("$1")
+    wait_until(lambda: reader.ask(sql, ["20"]).batches == 1)
+    replies = []
+    for client in (reader.direct, reader.proxied):
+        client.send(parse("SELECT 1", "taken"), SYNC, *before)
+        [client.read_until() for _ in range(1 + len(before))]
+        client.send(parse(sql, "taken"), bind(["20"], "taken"), execute(), SYNC)
+        client.send(query("ROLLBACK"), parse("SELEC"), parse(sql, "taken"), SYNC, bind([], "taken"), execute(), SYNC)
+        client.send(parse("SELEC", "bad"), parse(sql), bind(["20"]), execute(), SYNC)
+        replies.append([client.read_until() for _ in range(5)])
+    assert replies[0] == replies[1]
+    reader.ask(sql, ["21"])
+    assert reader.route == "cache:c"

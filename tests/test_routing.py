@@ -114,6 +114,15 @@ def test_constants_share_their_times_only_where_their_estimates_agree():
     assert [record.in_postgres.seconds for record in days] == [None]
 
 
+def test_constants_need_no_estimate_where_a_cache_is_the_faster_at_every_size():
+    history = RouteHistory()
+    history.estimated("a day", 0.05).served(0.001)
+    (year := history.estimated("a year", 3)).served(0.002)
+    assert history.record("a month") is year
+    history.estimated("a minute", 0.0001)
+    assert history.record("a month") is None
+
+
 def test_an_index_lookup_is_not_priced_as_if_it_read_from_disk():
     lookup = {"Node Type": "Index Scan", "Total Cost": 4000, "Plan Rows": 1000}
     assert estimated_seconds(lookup) < estimated_seconds(lookup | {"Node Type": "Seq Scan"}) / 10

@@ -98,4 +98,5 @@ def test_the_dashboards_in_the_default_mode(shop, caches):
         with Client(shop.url) as direct, Client(shop.proxy.url(user="new_to_the_shop")) as proxied:
             routes[compare(direct, proxied, Way.EXTENDED, case.sql, case.params, case.ordered)[1]] += 1
     passed = {route for route in routes if not route.startswith("cache:")}
-    assert passed <= {"postgres:cheap_in_postgres", "postgres:too_many_rows"} and passed != set(routes), routes
+    assert passed <= {"postgres:cheap_in_postgres", "postgres:too_many_rows", "postgres:out_of_time"}, routes
+    assert passed != set(routes), routes

@@ -181,22 +181,26 @@ class Relay(Cancellation):
         self.tell(error)
 
     def end_query(self, answer: bytes = b"") -> None:
-        """End a simple query that was answered here. It destroys the unnamed statement and portal, like any other.
-
-        After an answer there is nothing to commit and the status is known, so the client need not wait.
-        """
-        if answer:
-            self.client.write(answer + self._reports() + ready_for_query(self.pipeline.status))
+        """End a simple query that was answered here. It destroys the unnamed statement and portal, like any other."""
         self.forward(close(STATEMENT, b""), Reply())
         self.forward(close(PORTAL, b""), Reply())
-        self.forward(SYNC, Reply() if answer else None)
+        if answer:
+            self.sync_at_once(answer)
+        else:
+            self.forward(SYNC)
+
+    def sync_at_once(self, answer: bytes = b"") -> None:
+        """Send a Sync, and its reply without waiting. There must be nothing to commit, so that the status is known."""
+        self.client.write(answer + self._reports() + ready_for_query(self.pipeline.status))
+        self.forward(SYNC, Reply())
 
     def tell(self, notice: PgError) -> None:
         self.client.write(notice.encode(self.codec))
 
-    async def begin_statement(self) -> None:
-        """Wait for this statement's turn. A cancel request until then was for an earlier one."""
-        await self.drain()
+    async def begin_statement(self, *, waits: bool = True) -> None:
+        """Wait for this statement's turn, unless it may queue. A cancel request until then was for an earlier one."""
+        if waits or self.pipeline.lost:
+            await self.drain()
         self.is_cancelled = False
 
     def cancel(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from accelerator.interface import postgres_route
 from pgwire.frontend import Parse
 from proxy.commands.verbs import Command
+from proxy.relay.relay import Watcher
 from rewriter.refusal import Reason
 
 _MAX_STATEMENTS = 2_000
@@ -22,6 +23,7 @@ class Prepared:
     word: bytes  # The statement's first word.
     command: Command | None = None
     settings_version: int | None = None  # The session's, as of the server's ParseComplete; None until then.
+    watcher: Watcher | None = None  # Of its Parse, until that is answered.
     parsed_after: int | None = None  # The pipeline's count of executions at that time.
 
 

@@ -30,7 +30,7 @@ from proxy.relay.implicit_block import ImplicitBlock
 from proxy.relay.portals import Portals
 from proxy.relay.relay import Relay, Timing
 from proxy.relay.statements import Prepared, Routes
-from proxy.session.consulting import FORCED_PATIENCE_SECONDS, PATIENCE_SECONDS, Consultant
+from proxy.session.consulting import FORCED_PATIENCE_SECONDS, PATIENCE_SECONDS, Consultant, Skipped
 from proxy.session.own_settings import read_setting
 from proxy.session.triage import Triage
 from rewriter.refusal import Reason
@@ -82,17 +82,25 @@ class Answering:
             self._relay.forward(SYNC, Reply())
         return outcome
 
-    async def portal(self, prepared: Prepared, bind: Bind, pieces: list[Piece], only_reads: Callable[[], bool]) -> None:
+    async def portal(
+        self,
+        prepared: Prepared,
+        bind: Bind,
+        pieces: list[Piece],
+        only_reads: Callable[[], bool],
+        take_sync: Callable[[], bool],
+    ) -> None:
         """Answer or relay a Bind of the extended protocol.
 
         `pieces` are the Bind, and perhaps a Describe and an Execute.
 
-        `only_reads` says whether the Sync has come, with nothing but selects before it.
+        `only_reads` says whether the Sync has come, with nothing but selects before it. `take_sync` takes it if it is
+        next. Neither the statement's Parse nor that Sync costs a round trip of its own.
         """
         relay, parse = self._relay, prepared.parse
         execute = pieces[-1] if pieces[-1].tag == b"E" else None
         max_rows = Execute.decode(execute.body).max_rows if execute else None
-        await relay.begin_statement()
+        await relay.begin_statement(waits=not relay.pipeline.will_be_between_statements(if_parsed=True))
         try:
             await self._settle_pipeline(prepared, only_reads)
         except PgError as error:
@@ -108,8 +116,12 @@ class Answering:
         elif isinstance(outcome, Served):
             answer, rows = outcome
             description = (answer.description or _NO_DATA) * any(piece.tag == b"D" for piece in pieces)
-            relay.client.write(_BIND_COMPLETE + description + rows + answer.completion)
+            reply = _BIND_COMPLETE + description + rows + answer.completion
             relay.pipeline.executed |= not answer.leaves_nothing
+            if relay.pipeline.between_statements and not self.block.is_open and take_sync():
+                relay.sync_at_once(reply)
+            else:
+                relay.client.write(reply)
 
     async def ask(self, request: object, *, is_needed: bool = False) -> Any:
         """Ask the worker about a text. Raises Unanswered, or PgError if the client cancels."""
@@ -120,11 +132,13 @@ class Answering:
         relay, pipeline = self._relay, self._relay.pipeline
         if pipeline.skipping or pipeline.status == FAILED:
             return Reason.ERROR
-        if pipeline.lost or not pipeline.between_statements:
+        if pipeline.lost or not pipeline.will_be_between_statements(if_parsed=True):
             return Reason.PIPELINE
         if not relay.reads_sql_as_we_do:
             return Reason.SESSION_SETTING
-        return Reason.PREPARED_STATEMENT if prepared and prepared.settings_version != relay.settings_version else None
+        if not prepared or (prepared.watcher and pipeline.awaits(prepared.watcher)):
+            return None
+        return None if prepared.settings_version == relay.settings_version else Reason.PREPARED_STATEMENT
 
     async def _settle_pipeline(self, prepared: Prepared, only_reads: Callable[[], bool]) -> None:
         """End a pipeline that has only read with a hidden Sync, so that the server reports what it has set.
@@ -153,16 +167,20 @@ class Answering:
         return batch.error is None
 
     async def _accelerate(self, request: Request, obstacle: Reason | None) -> Outcome:
-        sql, started = request.sql, time.monotonic()
+        sql, started, errors = request.sql, time.monotonic(), self._relay.pipeline.errors
         try:
             if first_word(sql) in WRAPPING_WORDS and not obstacle:
                 request, obstacle = await self._unwrapped(request)
             outcome = self._unoffered(sql, obstacle, started) if obstacle else await self._offer(sql, request, started)
+        except Skipped:
+            outcome = self._unoffered(sql, Reason.ERROR, started)
         except Unanswered:
             outcome = self._unoffered(sql, Reason.WORKER_DOWN, started)._replace(has_probed=True)
         except PgError as error:
             error.position = error.position and error.position + request.offset
-            await self._fail(error)
+            await self._relay.drain()
+            if self._relay.pipeline.errors == errors:  # Or a cancel has struck its Parse too, and the client knows.
+                await self._fail(error)
             return error
         if isinstance(outcome, Passed):
             self._routes.last = postgres_route(outcome.reason)
@@ -204,6 +222,9 @@ class Answering:
         return await self._consultant.consult(request, FORCED_PATIENCE_SECONDS)
 
     async def _read_mode(self) -> Mode:
+        await self._relay.drain()
+        if self._relay.pipeline.skipping:
+            raise Skipped
         mode, complaint = read_mode(await read_setting(self._relay, b"pgwide.mode", may_take_snapshot=True))
         self._relay.raise_if_cancelled()
         if not complaint:  # The worker passes that on.

@@ -24,6 +24,10 @@ _SAVEPOINTS = {b"SAVEPOINT\0": 1, b"RELEASE\0": -1}  # By the tag of a completed
 _sessions = count()
 
 
+class Skipped(Exception):
+    """A Parse of the client's has failed meanwhile, so PostgreSQL skips everything up to the client's Sync."""
+
+
 class Consultant:
     """The worker, as one session uses it."""
 
@@ -34,7 +38,7 @@ class Consultant:
     async def consult(self, request: Request | RunCommand, patience: float) -> tuple[Any, bytes]:
         """Return the worker's result, and the rows that it fetched for the client, which never leave this process.
 
-        Raises Unanswered with the connection as it was, or PgError if the statement has failed for good.
+        Raises Unanswered or Skipped with the connection as it was, or PgError if the statement has failed for good.
         """
         relay, traces = self._relay, _Traces(self._relay, request)
         relay.raise_if_cancelled()
@@ -48,6 +52,8 @@ class Consultant:
                     batch = Batch()
                     batch.requests = [(data, Reply(drops_rows=drops_rows)) for data, drops_rows in message]
                     await relay.exchange(batch)
+                    if relay.pipeline.skipping and not batch.error:
+                        raise Skipped
                     traces.note(batch)
                     call.send(Replies.of([reply for _, reply in batch.requests], relay.in_transaction))
                 return call.result, traces.rows
@@ -87,7 +93,7 @@ class _Traces:
     def __init__(self, relay: Relay, request: Request | RunCommand) -> None:
         self.rows = b""
         self._relay = relay
-        self._may_sync = relay.in_transaction or relay.pipeline.between_statements
+        self._may_sync = relay.in_transaction or relay.pipeline.will_be_between_statements(if_parsed=True)
         self._was_in_transaction = relay.in_transaction
         self._portal = request.bind.portal + b"\0" if isinstance(request, Request) else None
         self._wrapping = request.wrapping if isinstance(request, Request) else None

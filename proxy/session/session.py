@@ -15,7 +15,7 @@ from typing import Any
 from accelerator.interface import MAX_SQL_BYTES, SELECT_WORDS, WRAPPING_WORDS, postgres_route
 from pgwire.errors import PgError
 from pgwire.framing import CONTINUED, Piece, ProtocolError, Splitter
-from pgwire.frontend import PORTAL, STATEMENT, Bind, Execute, Parse, describe
+from pgwire.frontend import PORTAL, STATEMENT, SYNC, Bind, Execute, Parse, describe
 from proxy.commands.tables import stand_in
 from proxy.commands.verbs import COMMAND_WORDS, first_word, lone_command, opens_command
 from proxy.processes.worker_link import WorkerLink
@@ -154,7 +154,7 @@ class Session:
         return self._query(piece, is_command=False)
 
     async def _query(self, piece: Piece, *, is_command: bool) -> None:
-        await self.relay.begin_statement()
+        await self.relay.begin_statement(waits=is_command or not self.relay.pipeline.will_be_between_statements())
         sql = piece.body[:-1]
         if is_command:
             if await self._console.query(sql):
@@ -198,10 +198,12 @@ class Session:
             self.statements.remember(prepared)
         elif self._portals.by_name:
             self._portals.forget_replaced(parse.sql)
-        self.relay.forward(message, partial(self._on_parse_reply, prepared))
+        prepared.watcher = partial(self._on_parse_reply, prepared)
+        self.relay.forward(message, prepared.watcher)
 
     def _on_parse_reply(self, prepared: Prepared, reply: Piece) -> None:
         if reply.tag == b"1":  # A SET earlier in the same pipeline is not reported until its end.
+            prepared.watcher = None
             prepared.settings_version = -1 if self.relay.pipeline.executed else self.relay.settings_version
             prepared.parsed_after = self.relay.pipeline.executions
 
@@ -226,7 +228,9 @@ class Session:
         if not (lane := self.triage.lane(sql, False)):
             assert prepared
             bind = Bind.decode(piece.body)
-            return self._answering.portal(prepared, bind, [piece, *self._take_execution(portal)], self._only_reads)
+            return self._answering.portal(
+                prepared, bind, [piece, *self._take_execution(portal)], self._only_reads, self._take_sync
+            )
         if word in _FETCHING_WORDS:
             self._portals.bind_fetch(portal, sql)
         elif word in WRAPPING_WORDS:
@@ -242,6 +246,12 @@ class Session:
             if is_execute or count or piece.data != describe(PORTAL, portal):
                 return [self._inbox.popleft() for _ in range(count + is_execute)]
         raise _Incomplete
+
+    def _take_sync(self) -> bool:
+        """Take the next message, if it is here and is a Sync."""
+        if is_next := bool(self._inbox) and self._inbox[0].data == SYNC:
+            self._inbox.popleft()
+        return is_next
 
     def _only_reads(self) -> bool:
         """Whether the next Sync is here, and nothing before it could begin or end a transaction block."""

@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -16,6 +16,7 @@ class Traffic:
 
     sent: list = field(default_factory=list)
     received: list = field(default_factory=list)
+    gate: threading.Lock = field(default_factory=threading.Lock)  # While it is held, no ReadyForQuery passes.
 
     @property
     def batches(self):
@@ -72,6 +73,8 @@ class Wiretap:
                     pids.append(int.from_bytes(message[1][:4]))
                 if traffic := pids and self._by_pid.get(pids[0]):
                     getattr(traffic, direction).append(message)
+                    with traffic.gate if message[0] == b"Z" else nullcontext():
+                        pass
                 sink.sendall(frame(*message))
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
