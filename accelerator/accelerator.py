@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakSet
 
 from accelerator import routing
 from accelerator.execution import Attempted, Execution, Lagging, Reduced, Replan, Terms, behind, cached_tables
@@ -67,20 +68,32 @@ class Accelerator:
         self._guarded = GuardedPath(store)
         self._labels = LabelCheck()
         self._trials = Trials(store)
+        self._at_work = WeakSet[ClientConnection]()  # With a statement here, or one that was passed through.
         self._relayed_times = RelayedTimes()
 
     async def answer(self, client: ClientConnection, request: Request) -> Answer | Declined:
         """Answer a select from a cache, or say why not. Raises PgError if the statement has failed for good."""
-        parsed, started, injected = None, time.monotonic(), InjectedSession(client)
+        self._at_work.add(client)
         self._trials.note_statement()
+        outcome = None
+        try:
+            outcome = await self._answer(client, request, routing.load_of(len(self._at_work)))
+            return outcome
+        finally:
+            if not isinstance(outcome, Declined):
+                self._at_work.discard(client)
+
+    async def _answer(self, client: ClientConnection, request: Request, load: float) -> Answer | Declined:
+        parsed, started, injected = None, time.monotonic(), InjectedSession(client, load)
         try:
             parsed = await self._planner.parse(request.sql)
             if self.sampler.draws():
                 await self.sampler.check(client, request, parsed.shape.text, partial(self._attempt, parsed=parsed))
-                started, injected = time.monotonic(), InjectedSession(client)
+                started, injected = time.monotonic(), InjectedSession(client, load)
             return await self._from_cache(injected, request, parsed)
         except Refusal as refusal:
             if parsed is None:
+                self._at_work.discard(client)
                 return Declined(
                     PassThrough(refusal.reason), partial(self.misses.add_relayed, request.sql, refusal.reason)
                 )
@@ -97,8 +110,9 @@ class Accelerator:
             miss = Miss(parsed.shape.text, refusal.reason, detail, refusal.hint)
 
         def on_answered(seconds: float) -> None:
+            self._at_work.discard(client)
             if request.runs_at_once:
-                history.timed_in_postgres(constants, seconds)
+                history.timed_in_postgres(constants, seconds / load)
             self.misses.add(miss, wasted + seconds)
             self.savings.add(parsed.shape.text, -wasted)
             self.advisor.workload.note(parsed.shape.text, request.sql, seconds, miss.reason, parsed.shape.sighting)
@@ -124,11 +138,13 @@ class Accelerator:
         injected.raise_if_interrupted()
         # The client need not wait for this. It runs before the task of any later statement.
         asyncio.get_running_loop().call_soon(self._count, parsed, execution, fetches, time.monotonic())
-        self.savings.add(parsed.shape.text, execution.terms.record.postgres_seconds - injected.seconds_spent)
+        self.savings.add(
+            parsed.shape.text, execution.terms.record.postgres_seconds - injected.seconds_spent / injected.load
+        )
         return _answer(cache_route(execution.planned.plan), request, execution.probe, finish, parsed.shape.text)
 
     def _count(self, parsed: Parsed, execution: Execution, fetches: list[Fetch], ended: float) -> None:
-        execution.terms.record.served(seconds := ended - execution.started)
+        execution.terms.record.served((seconds := ended - execution.started) / execution.injected.load)
         plan, tables = execution.planned.plan, {table for fetch in fetches for table in fetch.query.tables}
         for wide in plan.caches:
             self.store.count_hit(wide, tables)

@@ -241,7 +241,9 @@ class Execution:
             return nullcontext()
         if plan.joins and plan.joins.are_hashed(rows):  # The cost of a loop that it cannot avoid would switch JIT on.
             changes |= {"enable_nestloop": "off", "jit": "off"}
-        if not self.terms.waits and (seconds := self.terms.record.time_to_finish(injected.seconds_spent, rows)):
+        if not self.terms.waits and (
+            seconds := self.terms.record.time_to_finish(injected.seconds_spent / injected.load, rows)
+        ):
             changes |= {"statement_timeout": timeout} if (timeout := injected.timeout_for_postgres(seconds)) else {}
         return with_settings(injected.next_batch, changes, self.probe.settings)
 

@@ -73,8 +73,7 @@ class Request:
         return self.max_rows is not None and not isinstance(self.wrapping, Cursor)
 
 
-@dataclass(frozen=True, slots=True)
-class OpenPortal:
+class OpenPortal(NamedTuple):
     """A portal or a cursor that holds the finishing query, with the RowDescription of each."""
 
     name: bytes
@@ -83,8 +82,7 @@ class OpenPortal:
     is_held: bool  # It outlives its transaction.
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(NamedTuple):
     """A cache's answer but for its rows, which the relay has kept from the Execute of the client's portal."""
 
     route: str
@@ -96,8 +94,7 @@ class Answer:
     shape: str
 
 
-@dataclass(frozen=True, slots=True)
-class PassThrough:
+class PassThrough(NamedTuple):
     """The decision to send the client's own statement to PostgreSQL."""
 
     reason: Reason

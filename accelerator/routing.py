@@ -29,6 +29,7 @@ _NEGLIGIBLE_SECONDS, _QUICK_SECONDS = 0.005, 0.025
 _LIFETIME_SECONDS, _MOST_LIFETIME_SECONDS = 60, 900
 _ALIKE = 4  # Within this factor.
 _AGREEING_ESTIMATES, _MOST_CONSTANTS, _MOST_ROLES = 3, 64, 256
+_AT_ONCE = 2  # Statements, that do not slow each other.
 _CLEARLY = 2  # Times slower.
 # An attempt that fails adds to PostgreSQL's own time. It may take this long, and this share of that time.
 _LEAST_BUDGET_SECONDS, _BUDGET_SHARE = 0.05, 0.25
@@ -45,21 +46,25 @@ _LEAST_ESTIMATE = 0.01  # Of the time that a shape has been seen to take. Below 
 _USE_FORCE = "SET pgwide.mode = force to use the cache anyway."
 
 
+def load_of(statements: int) -> float:
+    """How many times as long each takes, when so many statements are under way at once.
+
+    To pass through whatever waits for its turn would only move the queue to PostgreSQL, where it is longer.
+    """
+    return max(statements / _AT_ONCE, 1)
+
+
 class RecentTimes:
     """The latest few times of one way to answer."""
 
     def __init__(self) -> None:
         self._times: deque[float] = deque(maxlen=3)
         self._expires = 0.0
+        self.last_known: float | None = None  # Their median, however long ago they were taken.
 
     @property
     def seconds(self) -> float | None:
-        return median_low(self._times) if time.monotonic() < self._expires else None
-
-    @property
-    def last_known(self) -> float | None:
-        """The same, however long ago that was."""
-        return median_low(self._times) if self._times else None
+        return self.last_known if time.monotonic() < self._expires else None
 
     @property
     def is_settled(self) -> bool:
@@ -69,6 +74,7 @@ class RecentTimes:
         if self.seconds is None:
             self._times.clear()
         self._times.append(seconds)
+        self.last_known = median_low(self._times)
         # Timing a slow way again costs a user that long, so it is put off for longer.
         lifetime = lifetime or min(max(_LIFETIME_SECONDS, 1_000 * seconds), _MOST_LIFETIME_SECONDS)
         self._expires = time.monotonic() + lifetime
@@ -81,7 +87,7 @@ class _Failures:
     refusal: Refusal
     count: int = 0
     skips: int = 0
-    until: float = 0
+    latest: float = -math.inf
 
 
 @dataclass(slots=True, eq=False)
@@ -124,7 +130,7 @@ class RouteTimes:
 
     @property
     def prefers_postgres(self) -> bool:
-        if self.failures and self.failures.skips and time.monotonic() < self.failures.until:
+        if self.failures and self.failures.skips and time.monotonic() < self.failures.latest + _MOST_LIFETIME_SECONDS:
             return True
         seconds = self.in_postgres.seconds
         if seconds and seconds < _QUICK_SECONDS and not (self.in_cache.seconds or self.in_postgres.is_settled):
@@ -159,9 +165,12 @@ class RouteTimes:
         if refusal.reason not in _FREE_FAILURES or wasted < _NOTICEABLE * self.postgres_seconds:
             return
         failures = self.failures = self.failures or _Failures(refusal)
-        failures.refusal, failures.count, self.by_trial = refusal.again(), min(failures.count + 1, _MOST_SKIPS), None
+        self.by_trial = None
+        if time.monotonic() - wasted < failures.latest:  # Attempts that overlap fail of one cause.
+            return
+        failures.refusal, failures.count = refusal.again(), min(failures.count + 1, _MOST_SKIPS)
         failures.skips = min((1 << max(failures.count - _FREE_FAILURES[refusal.reason], 0)) - 1, _MOST_SKIPS)
-        failures.until = time.monotonic() + _MOST_LIFETIME_SECONDS
+        failures.latest = time.monotonic()
 
     def affordable_rows(self, plan: Plan, latency: float) -> int:
         """How many partial rows the finish can take and still be done first. `latency` is a remote engine's."""

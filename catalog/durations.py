@@ -1,6 +1,7 @@
 """Lengths of time, in the spellings of PostgreSQL's settings and of its intervals."""
 
 import re
+from functools import lru_cache
 
 _UNITS = {
     "us usec usecs microsecond microseconds": 1e-6,
@@ -17,6 +18,7 @@ _TERM = re.compile(rf"\s*(?:(\d{{1,9}}):(\d\d)(?::({_NUMBER}))?|({_NUMBER})\s*([
 _ISO_8601 = re.compile(r"p((?:[\d.]+[wd])*)(?:t((?:[\d.]+[hms])+))?")
 
 
+@lru_cache
 def parse_duration(text: str) -> float:
     """The seconds in '5 min', '1 hour 30 minutes', '500ms', '00:05', 'PT5M' or '90'. Raises ValueError."""
     rest, total = text.strip().lower().removeprefix("@"), 0.0

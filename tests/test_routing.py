@@ -137,6 +137,8 @@ def attempts(record, refusal, statements):
             assert skipped.reason is refusal.reason
         else:
             record.failed(refusal, record.budget)
+            if record.failures:
+                record.failures.latest -= 10  # The next statement comes later.
             yield number
 
 
@@ -148,6 +150,13 @@ def test_attempts_that_keep_failing_become_rarer():
     assert list(attempts(timed(), Refusal(Reason.TOO_MANY_ROWS, ""), 20)) == [0, 2, 6, 14]
     assert list(attempts(timed(), Refusal(Reason.OUT_OF_TIME, ""), 20)) == [0, 1, 2, 4, 8, 16]
     assert list(attempts(timed(), Refusal(Reason.BEHIND, ""), 4)) == [0, 1, 2, 3]
+
+
+def test_attempts_that_fail_together_count_once():
+    (record := RouteTimes()).in_postgres.add(2)
+    for _ in range(16):
+        record.failed(Refusal(Reason.OUT_OF_TIME, ""), record.budget)
+    assert not record.prefers_postgres
 
 
 def test_an_attempt_gets_a_share_of_postgres_time_until_its_plan_is_known_to_need_more():

@@ -7,6 +7,7 @@ What it does not read is in the catalog watch's fingerprint, which is compared b
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from accelerator.interface import Request
@@ -102,7 +103,12 @@ class Guard(NamedTuple):
         name = request.prepared_as
         prepared = None if name is None else batch.add(describe(STATEMENT, name))
         types, values = ((*_TYPES, _TEXT), (*self.values, name)) if name else (_TYPES, self.values)
-        return batch.run(self.sql, types, Bind(values=values)), prepared
+        *messages, execute, closing = _messages(self.sql, types, values)
+        for message in messages:
+            batch.add(message)
+        reply = batch.add(execute)
+        batch.add(closing)
+        return reply, prepared
 
 
 @dataclass(slots=True, eq=False)
@@ -114,6 +120,12 @@ class Permit:
     catalog_version: Hashable
     misses: int = 0  # How often in a row running the engine first has been in vain.
     pause: int = 0  # For how many more statements that is not tried.
+
+
+@lru_cache(1024)
+def _messages(sql: bytes, types: tuple[int, ...], values: tuple[bytes | None, ...]) -> list[bytes]:
+    (batch := Batch()).run(sql, types, Bind(values=values))
+    return [message for message, _ in batch.requests]
 
 
 def _array(elements: list[str]) -> str:

@@ -29,8 +29,9 @@ _NOTICEABLE = 0.02
 
 
 class InjectedSession:
-    def __init__(self, client: ClientConnection) -> None:
-        self.client = client
+    def __init__(self, client: ClientConnection, load: float = 1) -> None:
+        """Under `load`, everything takes that many times as long, in PostgreSQL too. So every budget is stretched."""
+        self.client, self.load = client, load
         self.role: str | None = None  # The session's current one, once it has been asked.
         self._started = time.monotonic()  # The event loop has the same clock, in whole milliseconds.
         self._deadline: float | None = None  # By statement_timeout.
@@ -108,11 +109,11 @@ class InjectedSession:
 
     def limit_attempt(self, seconds: float | None) -> None:
         """Have every wait outside PostgreSQL end in a Refusal, once this much time has gone by since the start."""
-        self._budget_ends = None if seconds is None else self._started + seconds
+        self._budget_ends = None if seconds is None else self._started + seconds * self.load
 
     def timeout_for_postgres(self, seconds: float) -> str | None:
         """A statement_timeout for the next batch that ends the attempt, unless the session's own would come first."""
-        cut_off_at = time.monotonic() + seconds
+        cut_off_at = time.monotonic() + (seconds := seconds * self.load)
         if self._deadline and self._deadline <= cut_off_at:
             return None
         self._cut_off_at = cut_off_at

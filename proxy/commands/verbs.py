@@ -44,7 +44,7 @@ _MOST_COMMENT_EDGES = 1_000  # This bounds how long one client can hold up the o
 _GAP = re.compile(rb"\s*+(?:--[^\n\r]*+\s*+)*+(/\*)?")
 _COMMENT_EDGE = re.compile(rb"/\*|\*/")
 _WORD = re.compile(rb'"?([\w$\x80-\xff]+)|\(')
-_PLAIN_WORD = re.compile(rb"(\w+) ")
+_PLAIN_WORD = re.compile(rb"\s*+(\w++)\s")
 _OPENINGS = {
     b"create": (b"cache",),
     b"drop": (b"cache",),

@@ -85,7 +85,7 @@ class Shapes:
         word = b"select" if lowered.startswith(b"select ") else first_word(lowered)
         may_read = word in READING_WORDS or (in_string and b"select" in lowered.partition(b";")[2])
         if may_read and self.mentions.search(lowered):
-            return hash(_LITERALS.sub(b"", lowered))
+            return _shape(lowered)
         return self.by_reason[Reason.NO_CACHE if word in SELECT_WORDS else Reason.NOT_A_SELECT]
 
     def note_passed(self, key: int, reason: Reason, wasted: float, seconds: float) -> None:
@@ -175,7 +175,7 @@ class Triage:
 
     def key(self, sql: bytes) -> int:
         """What this session's statements of that shape are known by. No user's times steer another's statements."""
-        return hash(_LITERALS.sub(b"", sql.lower())) ^ self._salt
+        return _shape(sql.lower()) ^ self._salt
 
     def watch(self, sent: bytes) -> None:
         """Forget the mode if this text, or this message with values, could change it."""
@@ -207,3 +207,8 @@ class Triage:
         if self.mode is Mode.AUTO:
             return self.shapes.lanes.get(found ^ self._salt)
         return self._off if self.mode is Mode.OFF else None
+
+
+@lru_cache(1)  # A statement that is offered to the worker is looked at several times running.
+def _shape(lowered: bytes) -> int:
+    return hash(_LITERALS.sub(b"", lowered))

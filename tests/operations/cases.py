@@ -428,7 +428,7 @@ CASES = {
     ],
     ClassOf: [
         Statement("SELECT initcap(tag), count(DISTINCT k) FROM many GROUP BY 1"),
-        Statement("SELECT to_char(day, 'Dy'), count(DISTINCT k) FROM many GROUP BY 1"),
+        Statement("SELECT to_char(day, 'Dy Mon'), count(DISTINCT k) FROM many GROUP BY 1"),
         Statement("SELECT format('%s%s', tag, few / 2), count(DISTINCT k) FROM many GROUP BY 1"),
         Statement("SELECT count(*), sum(k) FROM many WHERE bit_length(tag) / 8 < few"),
         Statement("SELECT initcap(tag), count(DISTINCT k), sum(bare) FROM many GROUP BY 1"),
