@@ -26,6 +26,11 @@ class Fingerprint(NamedTuple):
     literals: tuple[bytes, ...]
 
     @property
+    def key(self) -> Hashable:
+        """What statements must share to be parsed alike. The parser may refuse a literal that is not plain."""
+        return self.template, *[x for x in self.literals if x[0] != _QUOTE and not x.replace(b".", b"").isdigit()]
+
+    @property
     def shape(self) -> str:
         """The template as people read it: a ? for each literal, and alike for lists of any length."""
         return _MARKS.sub(b"?", _LISTS.sub(b"?, ...", self.template)).decode()

@@ -108,7 +108,7 @@ class Planner:
         try:
             scan = self._fingerprinter.fingerprint
             printed = scan(sql) if len(sql) <= _SHORT_SQL_BYTES else await asyncio.to_thread(scan, sql)
-            template = await self._templates.get(printed.template if printed else sql, first_seen)
+            template = await self._templates.get(printed.key if printed else sql, first_seen)
         except UnicodeError as error:
             raise Refusal(Reason.ERROR, "The statement is not valid UTF-8.") from error
         return Parsed(sql, printed.literals if printed else (), template)

@@ -1,6 +1,7 @@
 """A small star with a cache on it, for tests that are about something other than the schema."""
 
 import itertools
+from contextlib import contextmanager
 
 from tests.support.waiting import wait_until
 
@@ -36,12 +37,21 @@ def untimed(sql):
     return f"SELECT * FROM ({sql}) AS asked (untimed_{next(_serial)})"
 
 
+@contextmanager
+def seeming_slow(client):
+    """PostgreSQL expects its scans to take seconds, so that on a busy machine too an attempt fits its budget."""
+    client.must("SET cpu_tuple_cost = 100")
+    yield
+    client.must("RESET cpu_tuple_cost")
+
+
 def wait_for_route(client, sql, route):
     def taken():
         client.must(untimed(sql))
         return client.route() == route
 
-    wait_until(taken)
+    with seeming_slow(client):
+        wait_until(taken)
 
 
 def wait_for_lock_wait(db):
