@@ -30,13 +30,13 @@ DEFAULT_ROUTES = {
         "cache": 1760,
         "postgres:no_unique_key": 333,
         "postgres:no_cache": 100,
-        "postgres:unsupported_sql": 45,
+        "postgres:unsupported_sql": 48,
         "postgres:column_missing": 84,
         "postgres:no_foreign_key": 57,
         "postgres:filter_not_implied": 56,
         "postgres:nullable_foreign_key": 43,
         "postgres:orphan_rows": 12,
-        "postgres:prepared_statement": 10,
+        "postgres:prepared_statement": 7,
     }
 }
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
+from accelerator.interface import LEAST_MISS_SECONDS
 from pgwire.frontend import PORTAL, SYNC, Execute, describe
 from proxy.relay.relay import Timing
 from proxy.session.session import Session
@@ -32,7 +33,10 @@ class FastPath:
         self._statements = session.statements.by_name
         self._lane_of, self._timed = session.triage.quick_lane, session.triage.timed
         self._to_session, self._to_relay = to_session, to_relay
-        self._write_to_client, self._write_to_server = session.relay.client.write, session.relay.server.write
+        self._write_to_client, self._write_to_server = (
+            session.relay.client.unchecked_write,
+            session.relay.server.unchecked_write,
+        )
         self._is_shut = False
         self._status = 0  # The transaction's status, while the session is known to be quiet.
         self._in_flight: tuple[Lane, bytes, bytes, float] | None = None  # With its text, its tags and its start.
@@ -45,7 +49,10 @@ class FastPath:
             else:
                 sql, tags = self._extended(chunk, tag, length + 1)
             if tags and (lane := self._lane_of(sql, tag == _QUERY)):
-                self._write_to_server(chunk)
+                try:
+                    self._write_to_server(chunk)
+                except RuntimeError:  # That socket has just been lost, and the session is about to be closed.
+                    return
                 self._in_flight, self._routes.last = (lane, sql, tags, monotonic()), lane.route
                 if tag != _BIND:
                     self._statements.pop(b"", None)
@@ -62,12 +69,19 @@ class FastPath:
                     break
                 at += 1 + length
             if at == last and chunk[at] == _READY:
-                self._write_to_client(chunk)
                 self._in_flight = None
+                try:
+                    self._write_to_client(chunk)
+                except RuntimeError:
+                    return
                 if chunk[-1] != self._status:
                     self._status = chunk[-1]
                     self._pipeline.became_ready(chunk[-1:])
-                self._timed(in_flight[0], in_flight[1], monotonic() - in_flight[3])
+                lane, sql, _, started = in_flight
+                if (seconds := monotonic() - started) < LEAST_MISS_SECONDS and not lane.excess:
+                    lane.count(seconds)
+                else:
+                    self._timed(lane, sql, seconds)
                 return
         self._leave()
         self._to_relay(chunk)

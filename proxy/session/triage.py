@@ -28,6 +28,7 @@ from rewriter.refusal import Reason
 
 READING_WORDS = frozenset((*SELECT_WORDS, *WRAPPING_WORDS))
 
+_AUTO = Mode.AUTO  # An enum's member is slow to look up.
 _LITERALS = re.compile(rb"'[^']*'|[0-9](?<!\w\w)[0-9.]*")
 _RESETS = re.compile(rb"\b(?:reset|discard)\b")
 _QUICK_SECONDS = 0.025  # Asking the worker adds under a fiftieth to a statement that takes longer.
@@ -164,6 +165,8 @@ class Triage:
         found = shapes.read(sql, in_string) if in_string or len(sql) > _MOST_TEXT_BYTES else shapes.recall(sql)
         if found is None or (self._changed_in is not None and _RESETS.search(sql.lower())):
             return None
+        if type(found) is int and self.mode is _AUTO and self._cached_database:
+            return shapes.lanes.get(found ^ self._salt)
         return self._lane(found)
 
     def lane(self, sql: bytes, in_string: bool) -> Lane | None:

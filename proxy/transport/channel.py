@@ -45,7 +45,8 @@ class Channel:
 
     def hand_over(self, on_data: Callable[[bytes], None], on_close: Callable[[], None]) -> None:
         """Give the endpoint to these callbacks, which get everything, beginning with what has already happened."""
-        self.endpoint.on_data, self.endpoint.on_close = on_data, on_close
+        self.endpoint.on_close = on_close
+        self.endpoint.deliver_to(on_data)
         self.endpoint.hold("unread", False)
         unread, self.buffer = bytes(self.buffer), bytearray()
         if unread:

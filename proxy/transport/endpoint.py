@@ -68,6 +68,18 @@ class Endpoint(asyncio.Protocol):
         self.tls = tls
         self.data_received(received)
 
+    def deliver_to(self, on_data: Callable[[bytes], None]) -> None:
+        """Set `on_data` for good. Without TLS the transport then calls it directly, which every statement gains by."""
+        self.on_data = on_data
+        if self.tls is None and self._is_open:
+            self.data_received = on_data  # type: ignore[assignment, method-assign]
+            self.transport.set_protocol(self)
+
+    @property
+    def unchecked_write(self) -> Callable[[bytes], None]:
+        """A faster `write`, which may raise RuntimeError once the socket has been closed."""
+        return self.write if self.tls else self.transport.write
+
     def data_received(self, data: bytes) -> None:
         if (tls := self.tls) is None:
             self.on_data(data)
