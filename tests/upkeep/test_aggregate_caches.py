@@ -122,9 +122,10 @@ def test_the_parquet_file_has_the_definitions_rows_and_follows_commits(sales):
     assert any(str(file) in notice["M"] for notice in notices)
 
     def is_current():
+        """It opens the file once. `read_table` would twice, and the file may be replaced in between."""
         rows = sales.direct.must(select.format("GROUPING(region, kind)")).text
         expected = [(a, b, int(n), Decimal(total), int(g)) for a, b, n, total, g in rows]
-        stored = [tuple(row.values()) for row in pyarrow.parquet.read_table(file).to_pylist()]
+        stored = [tuple(row.values()) for row in pyarrow.parquet.ParquetFile(file).read().to_pylist()]
         return sorted(stored, key=repr) == sorted(expected, key=repr)
 
     assert pyarrow.parquet.read_schema(file).names == ["region", "kind", "n", "revenue", "g"]
