@@ -11,24 +11,28 @@ _QUIET_SECONDS = 1
 _LONGEST_STATEMENT_SECONDS = 30
 _LONGEST_BURST_SECONDS, _MOST_NEWS = 300, 1_000  # Past either, news is how things are, and is not waited for.
 _MOST_REPEATS = 10
+_STEADY_SECONDS, _STEADY_RATIO = 10, 1.5  # For so long, so many statements for each piece of news are steady traffic.
 
 
 class Burst:
     def __init__(self) -> None:
         self._began = self._latest = -math.inf
-        self._news = self._repeats = 0
+        self._news = self._repeats = self._statements = 0
 
     def __bool__(self) -> bool:
         """Whether one is under way."""
-        return 0 < self._news <= _MOST_NEWS and time.monotonic() - self._began < _LONGEST_BURST_SECONDS
+        longest = _STEADY_SECONDS if self._statements >= _STEADY_RATIO * self._news else _LONGEST_BURST_SECONDS
+        return 0 < self._news <= _MOST_NEWS and time.monotonic() - self._began < longest
 
     def note_news(self) -> None:
         self._latest = time.monotonic()
-        self._began = self._began if self._news else self._latest
+        if not self._news:
+            self._began, self._statements = self._latest, 0
         self._news, self._repeats = self._news + 1, 0
 
     def note_repeat(self) -> None:
         self._repeats += 1
+        self._statements += 1
 
     async def is_over(self, is_reading: Callable[[], Awaitable[bool]] | None) -> bool:
         """Whether the news has paused. A statement is seen only once it has ended, so `is_reading` tells of others."""

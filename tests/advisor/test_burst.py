@@ -1,0 +1,16 @@
+"""The advisor waits for a dashboard's first refresh to end, but not for new shapes that trickle in among old ones."""
+
+import pytest
+
+from advisor import burst
+
+
+@pytest.mark.parametrize(("statements_per_shape", "is_under_way"), [(1, True), (2, False)])
+def test_new_shapes_for_a_minute(monkeypatch, statements_per_shape, is_under_way):
+    news = burst.Burst()
+    for second in range(60):
+        monkeypatch.setattr(burst.time, "monotonic", lambda second=second: second)
+        for _ in range(statements_per_shape):
+            news.note_repeat()
+        news.note_news()
+    assert bool(news) == is_under_way
