@@ -30,7 +30,8 @@ class Score:
 
     @property
     def cache_share(self) -> float:
-        return self.from_cache / max(self.reads, 1)
+        """Of the reads that had a worker. Between faults, `calm_share` counts those that lacked one too."""
+        return self.from_cache / max(self.reads - self.misses["postgres:worker_down"], 1)
 
     @property
     def is_clean(self) -> bool:
