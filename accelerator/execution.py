@@ -33,7 +33,8 @@ from rewriter.refusal import Reason, Refusal
 from rewriter.select_planner import Reduction
 from store.caches.freshness import ReadViews
 from store.caches.registry import Store
-from store.engine.database import Columns, EngineBusy, EngineError, EngineUnreachable, ResultTooLarge
+from store.engine.errors import EngineBusy, EngineError, EngineUnreachable, ResultTooLarge
+from store.engine.results import Columns
 from store.overlay.pending_rows import Unmerged
 from store.overlay.read_view import Fetch, Overtaken, fetch
 from store.postgres.snapshot import Snapshot

@@ -19,7 +19,7 @@ from rewriter.physical.nodes import EngineQuery
 from rewriter.physical.parameters import Arguments
 from rewriter.refusal import Refusal
 from store.caches.registry import Store
-from store.engine.database import EngineBusy, EngineError, ResultTooLarge
+from store.engine.errors import EngineBusy, EngineError, ResultTooLarge
 from store.overlay.pending_rows import Unmerged
 from store.overlay.read_view import Overtaken, fetch
 

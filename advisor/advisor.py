@@ -28,7 +28,7 @@ from catalog.tables import Table
 from pgwire.errors import PgError
 from store.caches.cache import Cache
 from store.caches.registry import Store
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 from store.schema.resolved_definition import ResolvedDefinition, resolve_definition
 
 Result = TypeVar("Result")

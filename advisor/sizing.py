@@ -8,7 +8,7 @@ import pyarrow
 from advisor.design.demands import EXACT, Key
 from rewriter.physical import calendar
 from rewriter.physical.nodes import Inexact
-from store.engine.database import registered
+from store.engine.sessions import registered
 from store.schema.backend_session import BackendSession
 from store.schema.layout import Layout
 from store.schema.mirror import select_list

@@ -11,7 +11,9 @@ from contextlib import asynccontextmanager, closing
 import duckdb
 import pytest
 
-from store.engine.database import Engine, EngineBusy, EngineError, count
+from store.engine.database import Engine
+from store.engine.errors import EngineBusy, EngineError
+from store.engine.sessions import count
 
 
 class Result:

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from store.engine.database import Engine, EngineError
+from store.engine.database import Engine
+from store.engine.errors import EngineError
 from tests.support.database import FORCE, Database
 from tests.support.sales import create_sales
 

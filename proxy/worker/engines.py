@@ -11,7 +11,8 @@ import pyarrow
 from proxy.config.settings import EMBEDDED, Settings, StartupError
 from store.backends.embedded import EmbeddedBackend
 from store.backends.spark.location import Location
-from store.engine.database import Engine, EngineError
+from store.engine.database import Engine
+from store.engine.errors import EngineError
 from store.maintenance.backend import Backend
 
 _LAST_LOCATION = "location"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from operator import methodcaller
 
 from store.caches.cache import Cache
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 from store.maintenance.backend import Backend
 from store.schema.layout import Layout
 

@@ -13,7 +13,11 @@ from rewriter.physical.nodes import EngineQuery, Nested
 from rewriter.physical.parameters import Arguments, bound
 from store.backends.shortcuts import shortened
 from store.engine import dialect
-from store.engine.database import Columns, Job, ResultTooLarge, Rows, Session, count, registered
+from store.engine.database import Rows
+from store.engine.errors import ResultTooLarge
+from store.engine.jobs import Job
+from store.engine.results import Columns
+from store.engine.sessions import Session, count, registered
 from store.engine.standard_sql import Portable
 from store.maintenance.backend import Backend, Merged, Progress, guard_of
 from store.maintenance.decode import Decoder

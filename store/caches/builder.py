@@ -23,7 +23,8 @@ from catalog.tables import Table
 from pgwire.errors import PgError, SqlState, notice, sentence
 from rewriter.lowering.session_inputs import SessionInputs
 from store.caches.maintainer import Maintainer
-from store.engine.database import EngineError, EngineUnreachable, OutOfMemory, Overflow, Session
+from store.engine.errors import EngineError, EngineUnreachable, OutOfMemory, Overflow
+from store.engine.sessions import Session
 from store.maintenance.backend import Backend
 from store.maintenance.versions import renumbered
 from store.materialize.manifest import BOOKMARK

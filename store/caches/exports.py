@@ -12,7 +12,8 @@ from pathlib import Path
 
 from pgwire.errors import PgError, SqlState
 from store.caches.cache import Cache
-from store.engine.database import EngineError, in_transaction
+from store.engine.errors import EngineError
+from store.engine.jobs import in_transaction
 from store.maintenance.backend import Backend
 from store.materialize.parquet import column_names, delete_file, file_of, write_file
 from store.schema.version import CacheVersion

@@ -22,7 +22,7 @@ from catalog.definitions import Definition
 from catalog.sources import Sources, leaves_of
 from pgwire.errors import PgError, SqlState
 from pgwire.framing import ProtocolError
-from store.engine.database import EngineError, EngineUnreachable, Overflow
+from store.engine.errors import EngineError, EngineUnreachable, Overflow
 from store.maintenance import recluster
 from store.maintenance.backend import Backend
 from store.maintenance.computing import ComputingDecoder

@@ -21,7 +21,7 @@ from store.caches.cache import Cache
 from store.caches.exports import Exports
 from store.caches.freshness import Freshness, ReadViews
 from store.caches.warm_start import restore_maintainers
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 from store.maintenance.backend import Backend
 from store.materialize.manifest import save_bookmark
 from store.postgres.connections import Upstream

@@ -21,8 +21,11 @@ from pgwire.errors import PgError, SqlState, notice
 from rewriter.physical.nodes import Measure, Nested, Op, PhysicalType
 from store.caches.cache import Cache
 from store.caches.registry import Store
-from store.engine.database import Engine, EngineError, Session, in_transaction, registered
+from store.engine.database import Engine
 from store.engine.dialect import type_sql
+from store.engine.errors import EngineError
+from store.engine.jobs import in_transaction
+from store.engine.sessions import Session, registered
 from store.maintenance.backend import Backend
 from store.materialize.join_stats import count_join
 from store.materialize.load import read_rows

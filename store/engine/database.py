@@ -10,38 +10,34 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import chain
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow
 
 from rewriter.logical.deparse import quote_literal
 from rewriter.physical.clustering import BLOCK_ROWS
-from rewriter.physical.nodes import EngineQuery, Output
+from rewriter.physical.nodes import EngineQuery
 from rewriter.physical.parameters import Arguments
-from store.engine.arrow_columns import ArrowColumn, record_batches, texts_of
-from store.engine.dictionary import Coded
+from store.engine.errors import EngineError
+from store.engine.jobs import Job, QueryPool, Result, in_transaction
+from store.engine.results import (
+    Columns,
+    fetch_arrow_columns,
+    fetch_columns,
+)
+from store.engine.sessions import Session, registered
 from store.engine.templates import bound_sql
 
-Session: TypeAlias = duckdb.DuckDBPyConnection
-Result = TypeVar("Result")
-Columns = Sequence[Sequence[str | None]]
-_Tuples = list[tuple[Any, ...]]
-
-MAX_RESULT_CHARACTERS = 16 << 20
-VECTOR_ROWS = 2_048  # DuckDB works on so many rows at a time.
 _VECTORS_IN_MEMORY = 16  # Each thread of each statement holds several copies of one.
 _FILES_PREFIX = "pgwide-engine-"
-_MOST_WAITING_QUERIES = 256
 _QUERY_THREADS = 8  # More than the cores, so that a few heavy queries leave room for light ones.
 _HAND_OVER_SECONDS = 0.0005
 _IDLE_WAIT_SECONDS = 1
-_BATCH_ROWS = 256
 _FEW_ROWS = 1_000  # Up to here, making a string of each cell costs less than the second binding that Arrow needs.
 # Our queries are flat scans and key joins. Each further optimizer costs time and is a way to be wrong.
 _OPTIMIZERS = (
@@ -49,59 +45,10 @@ _OPTIMIZERS = (
     "join_order build_side_probe_side join_filter_pushdown top_n common_subexpressions"
 )
 _MAINTENANCE_THREADS = 4
-# The text of these may hold a row's values or a query's literals, which logs and SHOW CACHES must not.
-_QUOTING = (
-    duckdb.InvalidInputException,
-    duckdb.DataError,
-    duckdb.IntegrityError,
-    duckdb.ParserException,
-    duckdb.BinderException,
-    pyarrow.ArrowInvalid,
-)
 _DAMAGE = re.compile("corrupt|could not read", re.IGNORECASE)
 _SPILLED = re.compile("temporary file|duckdb_temp_")  # Such a file belongs to one query.
 _DIRECTLY_ADDRESSED_BITS = 15  # Grouping keys that fit in these need no hashing, which halves the time.
 _KEPT_STATEMENTS = 256  # Parsing is a tenth of a short query.
-
-
-class EngineError(Exception):
-    pass
-
-
-class EngineUnreachable(EngineError):
-    """The work may succeed later, and nothing that is stored has been harmed."""
-
-
-class Overflow(EngineError):
-    """A computed number is too large for the engine. The work would fail again on the same rows."""
-
-    def __init__(self) -> None:
-        super().__init__("a sum or another computed number is too large for the engine")
-
-
-class OutOfMemory(EngineError):
-    pass
-
-
-class ResultTooLarge(Exception):
-    pass
-
-
-class EngineBusy(Exception):
-    pass
-
-
-class Handle(Protocol):
-    """What a job works with: a session, or something around one."""
-
-    def begin(self) -> object: ...
-
-    def commit(self) -> object: ...
-
-    def interrupt(self) -> None: ...
-
-
-Held = TypeVar("Held", bound=Handle)
 
 
 class Rows(NamedTuple):
@@ -200,7 +147,7 @@ class Engine:
     def _columns(self, session: Session, statement: duckdb.Statement, query: EngineQuery, max_rows: int) -> Columns:
         """Run a query, through Arrow if the last one with these outputs had many rows."""
         if (key := hash(query.outputs)) in self._long_results:
-            columns = _arrow_columns(session.sql(statement), query.outputs, max_rows)
+            columns = fetch_arrow_columns(session.sql(statement), query.outputs, max_rows)
         else:
             columns = fetch_columns(session.execute(statement), query, max_rows)
         if len(columns[0]) <= _FEW_ROWS:
@@ -305,102 +252,6 @@ def _folders(directory: Path) -> list[Path]:
     return list(directory.glob(f"{_FILES_PREFIX}*"))
 
 
-def in_transaction(work: Callable[[Held], Result]) -> Callable[[Held], Result]:
-    def run(handle: Held) -> Result:
-        handle.begin()
-        result = work(handle)
-        handle.commit()
-        return result
-
-    return run
-
-
-def count(session: Session, sql: str) -> int:
-    ((number,),) = session.execute(sql).fetchall()
-    return int(number)
-
-
-class Lent(Protocol):
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
-
-
-class _Loan:
-    """A table that can be taken back early, as DuckDB holds whatever was registered until the transaction ends."""
-
-    def __init__(self, table: Lent) -> None:
-        self.table = table
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self.table.__arrow_c_stream__(requested_schema)
-
-
-@contextmanager
-def registered(session: Session, tables: Mapping[str, Lent]) -> Iterator[None]:
-    """Let the session read these tables by name. After an error the session is closed, and they go with it."""
-    loans = {name: _Loan(table) for name, table in tables.items()}
-    for name, loan in loans.items():
-        session.register(name, loan)
-    yield
-    for name, loan in loans.items():
-        session.unregister(name)
-        del loan.table
-
-
-def fetch_rows(session: Session, max_rows: int, max_characters: int) -> tuple[_Tuples, int]:
-    """The result of the last statement, which is all text, and its length."""
-    rows: _Tuples = []
-    size = 0
-    for batch in _batches(session, max_rows):
-        rows += batch
-        if (size := size + _characters(batch)) > max_characters:
-            raise ResultTooLarge
-    return rows, size
-
-
-def fetch_columns(session: Session, query: EngineQuery, max_rows: int) -> Columns:
-    """The result of the last statement, by column, as text. Dictionary codes are replaced by their values."""
-    columns: list[list[str | None]] = [[] for _ in query.outputs]
-    size = 0
-    for batch in _batches(session, max_rows):
-        parts = [_decoded(*each) for each in zip(query.outputs, zip(*batch, strict=True), strict=True)]
-        if (size := size + _characters(parts)) > MAX_RESULT_CHARACTERS:
-            raise ResultTooLarge
-        for column, part in zip(columns, parts, strict=True):
-            column += part
-    return list(map(tuple, columns))
-
-
-def _arrow_columns(relation: duckdb.DuckDBPyRelation, outputs: Sequence[Output], max_rows: int) -> Columns:
-    """Like `fetch_columns`. It takes a relation, as a statement's result would be made whole before Arrow gets any."""
-    columns: list[list[Any]] = [[] for _ in outputs]
-    size = 0
-    for batch in record_batches(relation, VECTOR_ROWS):
-        for parts, texts in zip(columns, map(texts_of, outputs, batch.columns), strict=True):
-            parts.append(texts)
-            size += texts.nbytes - 4 * len(texts)  # Less the offsets.
-        if (max_rows := max_rows - batch.num_rows) < 0 or size > MAX_RESULT_CHARACTERS:
-            raise ResultTooLarge
-    return list(map(ArrowColumn, outputs, columns))
-
-
-def _batches(session: Session, max_rows: int) -> Iterator[_Tuples]:
-    while batch := session.fetchmany(_BATCH_ROWS):
-        if (max_rows := max_rows - len(batch)) < 0:
-            raise ResultTooLarge
-        yield batch
-
-
-def _characters(cells: Iterable[Iterable[str | None]]) -> int:
-    return sum(map(len, filter(None, chain.from_iterable(cells))))
-
-
-def _decoded(output: Output, column: Sequence[Any]) -> Sequence[str | None]:
-    if not isinstance(output, Coded):
-        return column
-    values = output.dictionary.values
-    return [None if code is None else values[code] for code in column]
-
-
 def _is_damage(error: BaseException) -> bool:
     """Whether a block of the file is missing or wrong. A bad checksum has no exception class of its own."""
     if type(error) not in (duckdb.Error, duckdb.IOException):
@@ -423,93 +274,3 @@ def _is_invalidated(database: Session, error: BaseException) -> bool:
     except duckdb.Error as refusal:
         return isinstance(refusal, duckdb.FatalException) or "has been invalidated" in str(refusal)
     return False
-
-
-class Job(Generic[Result]):
-    """Work for one of the engine's threads. It starts at once, not when it is awaited."""
-
-    def __init__(
-        self,
-        pool: ThreadPoolExecutor,
-        connect: Callable[[], AbstractContextManager[Held]],
-        work: Callable[[Held], Result],
-        on_done: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._running: Handle | None = None
-        self._lock = threading.Lock()  # So that an interrupt cannot reach the connection's next job.
-        self.started = threading.Event()
-        self._task = pool.submit(self._run, connect, work)
-        self._loop, self._ended = loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-        def end() -> None:
-            ended.set()
-            on_done()
-
-        # A callback that named the job would make a cycle, which holds the result until the next collection.
-        self._task.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(end))
-
-    async def result(self) -> Result:
-        try:
-            await self._ended.wait()
-        except asyncio.CancelledError:
-            self.stop()
-            await self._ended.wait()
-            raise
-        if self._task.cancelled():
-            raise asyncio.CancelledError
-        return self._task.result()
-
-    def stop(self) -> None:
-        if self._task.done() or self._task.cancel():
-            return
-        with self._lock:
-            if self._running:
-                self._running.interrupt()
-        # An interrupt that comes before its statement starts is lost, so repeat it.
-        self._loop.call_later(0.05, self.stop)
-
-    def _run(
-        self,
-        connect: Callable[[], AbstractContextManager[Held]],
-        work: Callable[[Held], Result],
-    ) -> Result:
-        try:
-            with connect() as handle:
-                self._running = handle
-                self.started.set()
-                try:
-                    return work(handle)
-                finally:
-                    with self._lock:
-                        self._running = None
-        except duckdb.OutOfRangeException as error:
-            raise Overflow from error
-        except duckdb.OutOfMemoryException as error:
-            raise OutOfMemory(str(error).partition("\n")[0]) from error
-        except _QUOTING as error:
-            raise EngineError(type(error).__name__) from error
-        except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
-            raise EngineError(str(error).partition("\n")[0]) from error
-
-
-class QueryPool(ThreadPoolExecutor):
-    """Threads for clients' statements, of which only so many may wait: PostgreSQL answers the rest."""
-
-    def __init__(self, threads: int, name: str) -> None:
-        super().__init__(threads, name)
-        self._spare = threads  # Below zero, it counts those that wait.
-
-    @property
-    def has_idle_thread(self) -> bool:
-        return self._spare > 0
-
-    def admit(self, connect: Callable[[], AbstractContextManager[Held]], work: Callable[[Held], Result]) -> Job[Result]:
-        """Start a job. Raises EngineBusy if too many are waiting."""
-        if -self._spare >= _MOST_WAITING_QUERIES:
-            raise EngineBusy
-        job = Job(self, connect, work, self._release)
-        self._spare -= 1
-        return job
-
-    def _release(self) -> None:
-        self._spare += 1

@@ -9,9 +9,9 @@ import pyarrow.compute
 
 from catalog.types import Kind
 from rewriter.physical.nodes import Stored
-from store.engine.database import Session
 from store.engine.dialect import key_sql, type_sql
 from store.engine.dictionary import Coded
+from store.engine.sessions import Session
 from store.kernel.texts import unix_offset
 from store.kernel.vectors import INFINITY, Array, Vector, family, measured
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow
 
 from rewriter.matching.cache_schema import Rollup
-from store.engine.database import Session
+from store.engine.sessions import Session
 from store.kernel.arrow import read_table
 
 _MOST_GROUPS = 1_000_000

@@ -14,7 +14,8 @@ from rewriter.physical.nodes import (
     all_of,
     may_raise,
 )
-from store.engine.database import MAX_RESULT_CHARACTERS, Columns, ResultTooLarge
+from store.engine.errors import ResultTooLarge
+from store.engine.results import MAX_RESULT_CHARACTERS, Columns
 from store.kernel.expressions import Evaluator, compiled, held_as
 from store.kernel.grouping import AGGREGATES, COUNTS, Groups, by_value, first_rows, grouped
 from store.kernel.texts import printed

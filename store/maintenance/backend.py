@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 from rewriter.physical.nodes import EngineQuery
 from rewriter.physical.parameters import Arguments
-from store.engine.database import Columns, Engine, EngineError, Job, Result, Rows, in_transaction
+from store.engine.database import Engine, Rows
+from store.engine.errors import EngineError
+from store.engine.jobs import Job, Result, in_transaction
+from store.engine.results import Columns
 from store.engine.standard_sql import Dialect
 from store.maintenance.decode import Decoder, Row
 from store.maintenance.residents import Residents

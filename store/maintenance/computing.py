@@ -14,7 +14,7 @@ from catalog.introspect import Connection
 from catalog.sources import Sources
 from pgwire.errors import PgError, SqlState
 from pgwire.replication import UNCHANGED
-from store.engine.database import EngineUnreachable
+from store.engine.errors import EngineUnreachable
 from store.maintenance.decode import Changes, Decoder, Images, Truncation
 from store.postgres.connections import KeptConnection
 from store.replication.spool import Transaction

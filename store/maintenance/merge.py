@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from store.engine.database import ResultTooLarge, Session, count, fetch_rows, registered
 from store.engine.dialect import from_text
+from store.engine.errors import ResultTooLarge
+from store.engine.results import fetch_rows
+from store.engine.sessions import Session, count, registered
 from store.maintenance.backend import Merged
 from store.maintenance.decode import Changes, Decoder, Row, Truncation, absent_keys_sql, unidentified
 from store.maintenance.versions import next_version

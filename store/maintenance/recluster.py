@@ -4,7 +4,7 @@ The table is sorted into another while merges go on and log the facts that they 
 are then copied again, and the tables swap. Both hold the same rows, so no statement notices.
 """
 
-from store.engine.database import Session, count
+from store.engine.sessions import Session, count
 from store.maintenance.merge import delete_sql
 from store.materialize.rollups import sort_rollups
 from store.schema.join_sql import order_by

@@ -19,7 +19,11 @@ from functools import partial
 from rewriter.matching.cache_schema import Rollup
 from rewriter.physical.nodes import EngineQuery
 from rewriter.physical.parameters import Arguments
-from store.engine.database import Columns, Engine, EngineError, Job, ResultTooLarge, Session
+from store.engine.database import Engine
+from store.engine.errors import EngineError, ResultTooLarge
+from store.engine.jobs import Job
+from store.engine.results import Columns
+from store.engine.sessions import Session
 from store.kernel.arrow import Unfit, read_table
 from store.kernel.journal import Change, Journal
 from store.kernel.packing import Outgrown

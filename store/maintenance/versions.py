@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from rewriter.matching.cache_schema import JoinStats
-from store.engine.database import Session
+from store.engine.sessions import Session
 from store.materialize.rollups import build_rollups, same_rollups
 from store.schema.backend_session import BackendSession
 from store.schema.layout import Layout

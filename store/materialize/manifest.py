@@ -18,8 +18,8 @@ from rewriter.matching.cache_schema import JoinStats
 from rewriter.physical.calendar import Steps, Zone
 from rewriter.physical.documents import Path
 from rewriter.physical.nodes import Form, PhysicalType
-from store.engine.database import Session
 from store.engine.dictionary import Dictionary
+from store.engine.sessions import Session
 from store.engine.standard_sql import Dialect
 from store.materialize.wide_table import dictionary_name
 from store.postgres.snapshot import Snapshot

@@ -17,8 +17,8 @@ from rewriter.logical.trees import builtin
 from rewriter.lowering.aggregates import ROW_COUNT, whole_measure
 from rewriter.matching.rollup_match import rolled_up
 from rewriter.physical.nodes import EngineQuery, Form, Nested, Output, PhysicalType, Stored
-from store.engine.database import VECTOR_ROWS
 from store.engine.dialect import scalar_sql, to_text, type_sql
+from store.engine.results import VECTOR_ROWS
 from store.engine.standard_sql import NARROW_DIGITS
 from store.schema.backend_session import BackendSession
 from store.schema.layout import Layout

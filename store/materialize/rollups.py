@@ -11,8 +11,8 @@ from rewriter.matching.rollup_match import over_cheapest, over_rollup
 from rewriter.physical.clustering import BLOCK_ROWS
 from rewriter.physical.nodes import EngineQuery, Nested, Op, Scalar, terms_of
 from store.engine import dialect as duckdb_dialect
-from store.engine.database import Session, count
 from store.engine.dialect import key_sql, nested_sql
+from store.engine.sessions import Session, count
 from store.engine.standard_sql import Dialect, Relations
 from store.schema.backend_session import BackendSession
 from store.schema.layout import ROLLUP_ALIAS, Layout

@@ -8,8 +8,8 @@ from rewriter.logical.nodes import Ref
 from rewriter.matching.cache_schema import JoinStats
 from rewriter.physical.documents import Path
 from rewriter.physical.nodes import Op
-from store.engine.database import Session, count
 from store.engine.dictionary import MAX_VALUE_LENGTH, MAX_VALUES, Dictionary
+from store.engine.sessions import Session, count
 from store.materialize.join_stats import count_join
 from store.materialize.rollups import build_rollups
 from store.schema.backend_session import BackendSession

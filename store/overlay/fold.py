@@ -16,9 +16,10 @@ import pyarrow
 from rewriter.physical.documents import with_paths_below
 from rewriter.physical.nodes import EngineQuery, Stored, columns_of
 from rewriter.physical.parameters import Arguments, bound
-from store.engine.database import Columns, Rows
+from store.engine.database import Rows
 from store.engine.dialect import key_sql, scalar_sql
 from store.engine.dictionary import Coded
+from store.engine.results import Columns
 from store.kernel.program import Program
 from store.kernel.texts import printed
 from store.kernel.vectors import Unknown

@@ -7,7 +7,9 @@ from decimal import Decimal
 from catalog.types import Kind
 from pgwire.replication import Cell
 from rewriter.physical.nodes import Stored, Value
-from store.engine.database import ResultTooLarge, fetch_rows, in_transaction
+from store.engine.errors import ResultTooLarge
+from store.engine.jobs import in_transaction
+from store.engine.results import fetch_rows
 from store.engine.standard_sql import Dialect, unpadded
 from store.maintenance.backend import Backend
 from store.maintenance.decode import Row, picker

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 from store.maintenance.backend import Backend
 from store.maintenance.decode import Row
 from store.overlay.key_cache import Index, Unindexed

@@ -17,7 +17,7 @@ from operator import length_hint
 from pgwire.errors import PgError
 from pgwire.framing import ProtocolError
 from rewriter.logical.nodes import Ref
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 from store.maintenance.computing import ComputingDecoder, Uncomputable
 from store.maintenance.decode import Images, Row, filled
 from store.maintenance.widen import may_reach_old_facts

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from rewriter.matching.rollup_choice import on_rollups
 from rewriter.physical.nodes import EngineQuery
 from rewriter.physical.parameters import Arguments
-from store.engine.database import Columns, EngineError, Job, Rows
+from store.engine.database import Rows
+from store.engine.errors import EngineError
+from store.engine.jobs import Job
+from store.engine.results import Columns
 from store.maintenance.backend import Backend
 from store.maintenance.residents import Finished
 from store.overlay.fold import Fold

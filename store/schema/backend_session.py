@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from rewriter.matching.cache_schema import Rollup
 from rewriter.physical.nodes import Nested
-from store.engine.database import Session
+from store.engine.sessions import Session
 from store.engine.standard_sql import Portable
 from store.kernel.journal import Journal
 from store.schema.layout import Layout

@@ -14,8 +14,10 @@ from typing import Any, Self
 import pyarrow
 import pyarrow.compute as pc
 
-from store.engine.database import VECTOR_ROWS, EngineError, Session
 from store.engine.dialect import type_sql
+from store.engine.errors import EngineError
+from store.engine.results import VECTOR_ROWS
+from store.engine.sessions import Session
 from store.schema.mirror import Mirror
 
 TableColumn = tuple[int, str]  # A table's OID, and a column's name or a stored expression's SQL.

@@ -7,7 +7,8 @@ from datetime import datetime
 from pgwire.errors import PgError
 from rewriter.matching.cache_schema import WideTable
 from rewriter.physical.nodes import EngineQuery
-from store.engine.database import Columns, EngineError
+from store.engine.errors import EngineError
+from store.engine.results import Columns
 from store.postgres.checksum import Checksum
 from store.postgres.snapshot import Snapshot
 from store.schema.layout import Layout

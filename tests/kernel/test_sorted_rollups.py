@@ -28,9 +28,10 @@ from rewriter.physical.nodes import (
     Value,
 )
 from rewriter.physical.parameters import Parameter, Trace, bound
-from store.engine.database import ResultTooLarge, fetch_columns
 from store.engine.dialect import key_sql, query_sql, type_sql, value_sql
 from store.engine.dictionary import Coded, Dictionary
+from store.engine.errors import ResultTooLarge
+from store.engine.results import fetch_columns
 from store.kernel import sorted_rollup
 from store.kernel.arrow import Unfit, read_table
 from store.kernel.journal import Journal

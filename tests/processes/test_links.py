@@ -17,7 +17,7 @@ from proxy.processes.messages import Cancel, OnSession, Relayed
 from proxy.processes.worker_link import WorkerLink
 from proxy.worker.service import Service
 from rewriter.refusal import Reason
-from store.engine.database import Job
+from store.engine.jobs import Job
 
 ASKED = OnSession(0, False, Request(b"SELECT"))
 

@@ -15,7 +15,7 @@ from store.backends.spark.compaction import compact_one
 from store.backends.spark.lake import Lake
 from store.backends.spark.layers import create_manifest, next_number
 from store.backends.spark.location import Damaged, Location
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 
 TABLE = "mirror_0123456789ab"
 EVERYTHING = 1 << 40

@@ -7,7 +7,8 @@ from typing import Any
 import pyarrow
 
 from store.backends.spark.location import BATCH_ROWS
-from store.engine.database import EngineError, Overflow, Session
+from store.engine.errors import EngineError, Overflow
+from store.engine.sessions import Session
 
 _SPARK_TYPES = {"int16": "SMALLINT", "int32": "INTEGER", "int64": "BIGINT", "bool": "BOOLEAN", "date32[day]": "DATE"}
 

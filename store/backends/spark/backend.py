@@ -21,19 +21,11 @@ from store.backends.spark.layers import Layer, add_layer, all_layers, create_man
 from store.backends.spark.location import Damaged, Location
 from store.backends.spark.merge import merge
 from store.engine import dialect as duckdb_dialect
-from store.engine.database import (
-    Columns,
-    Engine,
-    EngineBusy,
-    EngineError,
-    EngineUnreachable,
-    Job,
-    QueryPool,
-    Rows,
-    Session,
-    fetch_columns,
-    in_transaction,
-)
+from store.engine.database import Engine, Rows
+from store.engine.errors import EngineBusy, EngineError, EngineUnreachable
+from store.engine.jobs import Job, QueryPool, in_transaction
+from store.engine.results import Columns, fetch_columns
+from store.engine.sessions import Session
 from store.maintenance.backend import Backend, Merged, Progress, guard_of
 from store.maintenance.decode import Decoder
 from store.postgres.scanner import Scanner

@@ -31,7 +31,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from store.backends.spark.layers import FileViews
 from store.backends.spark.location import DAMAGE, ROW_GROUP_BYTES, Damaged, Location
-from store.engine.database import EngineBusy, EngineError, EngineUnreachable, Overflow, ResultTooLarge
+from store.engine.errors import EngineBusy, EngineError, EngineUnreachable, Overflow, ResultTooLarge
 
 Result = TypeVar("Result")
 

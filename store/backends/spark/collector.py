@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from store.backends.spark.layers import all_layers, in_force, remove_layers
 from store.backends.spark.location import Location
-from store.engine.database import Session
+from store.engine.sessions import Session
 
 
 class Collector:

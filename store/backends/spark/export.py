@@ -12,7 +12,8 @@ import pyarrow.parquet
 from pgwire.errors import PgError
 from store.backends.spark.arrow import for_spark
 from store.backends.spark.location import Location
-from store.engine.database import Engine, Session, registered
+from store.engine.database import Engine
+from store.engine.sessions import Session, registered
 from store.materialize.load import converted_sql, no_fields_sql, read_rows
 from store.postgres.scanner import Scanner
 from store.schema.mirror import Mirror

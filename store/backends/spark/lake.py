@@ -31,7 +31,8 @@ from store.backends.spark.layers import (
 )
 from store.backends.spark.location import Files, Location
 from store.backends.spark.sites import Local, Remote, Site
-from store.engine.database import EngineError, ResultTooLarge, Session, registered
+from store.engine.errors import EngineError, ResultTooLarge
+from store.engine.sessions import Session, registered
 from store.engine.standard_sql import Portable
 from store.materialize.rollups import order_by_keys
 from store.schema.backend_session import BackendSession

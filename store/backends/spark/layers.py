@@ -14,7 +14,7 @@ from pydantic import ConfigDict, TypeAdapter
 from catalog.tables import quote_identifier
 from store.backends.spark.arrow import type_sql
 from store.backends.spark.location import Files
-from store.engine.database import Session, count
+from store.engine.sessions import Session, count
 from store.schema.digest import digest
 from store.schema.mirror import select_list
 

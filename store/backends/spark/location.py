@@ -15,7 +15,7 @@ import pyarrow
 import pyarrow.fs
 import pyarrow.parquet
 
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 
 _PREFIX = "files_"
 BATCH_ROWS = 2_048  # Few, as rows can be wide, and Arrow's memory is outside the engine's limit.

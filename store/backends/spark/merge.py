@@ -13,8 +13,8 @@ from store.backends.spark import dialect
 from store.backends.spark.lake import REPLICA_ROWS, Lake
 from store.backends.spark.layers import Layer, next_number
 from store.backends.spark.location import Files
-from store.engine.database import registered
 from store.engine.dialect import from_text
+from store.engine.sessions import registered
 from store.engine.standard_sql import Dialect
 from store.maintenance.backend import Merged
 from store.maintenance.decode import Changes, Decoder, Truncation, absent_keys_sql, unidentified

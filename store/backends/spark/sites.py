@@ -16,7 +16,9 @@ from store.backends.spark.cluster import SparkCall
 from store.backends.spark.layers import FileViews
 from store.backends.spark.location import ROW_GROUP_BYTES, Damaged, Files, Location
 from store.engine import dialect as duckdb_dialect
-from store.engine.database import MAX_RESULT_CHARACTERS, EngineError, Session, registered
+from store.engine.errors import EngineError
+from store.engine.results import MAX_RESULT_CHARACTERS
+from store.engine.sessions import Session, registered
 from store.engine.standard_sql import Dialect
 
 _MOST_COLLECTED_BYTES = 4 * MAX_RESULT_CHARACTERS

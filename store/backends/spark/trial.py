@@ -5,7 +5,7 @@ import duckdb
 from store.backends.spark.cluster import Cluster, SparkCall
 from store.backends.spark.location import Damaged, Location
 from store.backends.spark.sites import Local, Remote
-from store.engine.database import EngineError
+from store.engine.errors import EngineError
 
 
 def try_out(url: str, location: Location) -> None:
