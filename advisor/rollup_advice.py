@@ -42,9 +42,8 @@ class RollupAdvice:
             chooser = Chooser(version.wide, calls, groups, account.merges_per_second(version))
 
             def is_refused(design: RollupDesign) -> bool:
-                return (listed := chooser.listed(design)) in rollups.values() or rollup_step(
-                    name, listed
-                ) in self._backoff
+                listed = chooser.listed(design)
+                return listed in rollups.values() or rollup_step(name, listed) in self._backoff
 
             return [
                 (each, "" if each.design.name else chooser.listed(each.design))

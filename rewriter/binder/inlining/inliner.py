@@ -143,11 +143,11 @@ class Inliner:
         query, _, effects = self.finished(statement, bound.query, views)
         if effects.is_volatile:
             raise Refusal(Reason.UNSAFE_FUNCTION, "A function's body calls a volatile function.")
-        return query, replace(effects, may_read_tables=effects.may_read_tables or _has_scans(query))
+        return query, replace(effects, may_read_tables=effects.may_read_tables or contains(Scan, query))
 
     def _with_scalars_inlined(self, root: Query) -> Query:
         inference = Inference(self.overloads, root, self.overloads.parameter_types)
-        reads_nothing = not _has_scans(root)
+        reads_nothing = not contains(Scan, root)
 
         def edit(node: Node, *, may_query: bool = False) -> Node | None:
             match node:
@@ -195,7 +195,3 @@ class Inliner:
         bodies = {oid: each.body for oid, each in self.context.names.bodies.items() if isinstance(each, ParsedBody)}
         functions = (each for each in self.overloads.routines.overloads if each.oid in bodies)
         return any(each.is_strict or bodies[each.oid].form is Form.PLPGSQL for each in functions)
-
-
-def _has_scans(query: Query) -> bool:
-    return contains(Scan, query)
